@@ -1,0 +1,29 @@
+"""Train on the metric you are judged by, keep deciding for it online, and export it."""
+
+import importlib as _importlib
+from typing import Any as _Any
+
+from keras_eum import data, decisions, distribute, layers, losses, metrics, utilities
+from keras_eum._models import EUMModel
+from keras_eum._online.state import merge_states
+from keras_eum.serving._export import export_saved_model
+
+__version__ = "0.1.0"
+__all__ = [
+    "EUMModel",
+    "data",
+    "decisions",
+    "distribute",
+    "export_saved_model",
+    "layers",
+    "losses",
+    "merge_states",
+    "metrics",
+    "utilities",
+]
+
+
+def __getattr__(name: str) -> _Any:
+    if name in ("baselines", "plots", "sklearn"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,124 @@
+"""Confusion counts: how rows become them, and how a utility sees them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from keras import ops
+
+from keras_eum import _arguments
+from keras_eum._backend import Tensor, dtype_of
+from keras_eum._tasks import TASKS, Task, as_tensor
+
+# `(tp, fp, fn, tn)`, each `(..., m)`; or `(matrix,)`, `(..., m, m)`, truth in rows.
+Counts = tuple[Tensor, ...]
+
+# Below this a share counts as zero, which keeps float32 gradients finite.
+NEGLIGIBLE = 1e-18
+
+
+class MatrixNotBuilt(ValueError):
+    """A utility read `Confusion.matrix` where only the four counts were kept."""
+
+
+class Confusion:
+    """What a utility is a function of.
+
+    Args:
+        tp, fp, fn, tn: Shares of the total weight, each `(..., m)`: one column for a
+            binary task, otherwise one for each class or label against the rest.
+        task: `"binary"`, `"multiclass"` or `"multilabel"`.
+        matrix: The multi-class matrix `(..., m, m)`, rows true and columns predicted.
+            It is built only for a utility that reads it. A binary task always has one.
+    """
+
+    def __init__(
+        self, *, tp: Any, fp: Any, fn: Any, tn: Any, task: Task, matrix: Any = None
+    ) -> None:
+        self.tp, self.fp = _as_float("tp", tp), _as_float("fp", fp)
+        self.fn, self.tn = _as_float("fn", fn), _as_float("tn", tn)
+        self.task: Task = _arguments.one_of("task", task, TASKS)
+        self._matrix = None if matrix is None else _as_float("matrix", matrix)
+
+    @property
+    def matrix(self) -> Tensor:
+        if self._matrix is not None:
+            return self._matrix
+        if self.task == "binary":
+            rows = ([self.tn, self.fp], [self.fn, self.tp])
+            return ops.stack([ops.concatenate(row, axis=-1) for row in rows], axis=-2)
+        if self.task == "multilabel":
+            raise ValueError(
+                "`utility` reads `Confusion.matrix`, which task='multilabel' does not have. "
+                "Write it with `tp`, `fp`, `fn` and `tn`."
+            )
+        raise MatrixNotBuilt("This Confusion has no full matrix. Pass `matrix=` to build one.")
+
+
+def _as_float(name: str, values: Any) -> Tensor:
+    tensor = as_tensor(name, values)
+    return tensor if "float" in dtype_of(tensor) else ops.cast(tensor, "float32")
+
+
+def ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """A quotient that is 0 for 0/0, with a finite gradient there."""
+    return numerator / ops.where(denominator > NEGLIGIBLE, denominator, ops.ones_like(denominator))
+
+
+def four_cells(counts: Counts) -> Counts:
+    if len(counts) == 4:
+        return counts
+    (matrix,) = counts
+    tp = ops.sum(matrix * ops.eye(matrix.shape[-1], dtype=dtype_of(matrix)), axis=-1)
+    true, predicted = ops.sum(matrix, axis=-1), ops.sum(matrix, axis=-2)
+    total = ops.sum(true, axis=-1, keepdims=True)
+    return tp, predicted - tp, true - tp, total - true - predicted + tp
+
+
+def to_confusion(counts: Counts, task: Task) -> Confusion:
+    tp, fp, fn, tn = four_cells(counts)
+    matrix = counts[0] if len(counts) == 1 else None
+    return Confusion(tp=tp, fp=fp, fn=fn, tn=tn, task=task, matrix=matrix)
+
+
+def to_counts(confusion: Confusion) -> Counts:
+    if confusion._matrix is not None:
+        return (confusion._matrix,)
+    return confusion.tp, confusion.fp, confusion.fn, confusion.tn
+
+
+def total_weight(counts: Counts) -> Tensor:
+    """The weight of all rows, with axes kept so that it divides each count."""
+    if len(counts) == 1:
+        return ops.sum(counts[0], axis=(-2, -1), keepdims=True)
+    tp, fp, fn, tn = counts
+    return ops.mean(tp + fp + fn + tn, axis=-1, keepdims=True)
+
+
+def to_shares(counts: Counts) -> Counts:
+    total = total_weight(counts)
+    total = ops.where(total > 0, total, ops.ones_like(total))
+    return tuple(count / total for count in counts)
+
+
+def row_counts(labels: Tensor, decisions: Tensor, weights: Any, *, full_matrix: bool) -> Counts:
+    """What each row adds to the counts. Labels and decisions may be soft."""
+    positive = labels if weights is None else weights * labels
+    if full_matrix:
+        return (positive[..., :, None] * decisions[..., None, :],)
+    negative, rejected = (1 if weights is None else weights) - positive, 1 - decisions
+    return positive * decisions, negative * decisions, positive * rejected, negative * rejected
+
+
+def count(labels: Tensor, decisions: Tensor, weights: Any, *, full_matrix: bool) -> Counts:
+    """The counts of `(n, m)` rows, in memory of rows x classes."""
+    if full_matrix:
+        return (ops.matmul(ops.transpose(labels * weights), decisions),)
+    cells = row_counts(labels, decisions, weights, full_matrix=False)
+    return tuple(ops.sum(cell, axis=0) for cell in cells)
+
+
+def add(first: Counts, second: Counts, factor: Any = None) -> Counts:
+    """`first + factor * second`."""
+    pairs = zip(first, second, strict=True)
+    return tuple(a + (b if factor is None else factor * b) for a, b in pairs)

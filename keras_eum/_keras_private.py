@@ -1,0 +1,39 @@
+"""Every use of a private Keras name. `tests/test_keras_private.py` guards each."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+from keras.src.backend.common.masking import get_keras_mask
+
+from keras_eum._backend import Tensor, tf
+
+
+def mask_of(outputs: Tensor) -> Tensor | None:
+    """The Keras mask of a tensor. On JAX it is not an attribute."""
+    return get_keras_mask(outputs)
+
+
+def logits_of(probabilities: Tensor) -> Tensor | None:
+    """The input of the sigmoid or softmax that made a tensor, where Keras kept it."""
+    return getattr(probabilities, "_keras_logits", None)
+
+
+def set_direction(metric: keras.metrics.Metric, *, maximize: bool) -> None:
+    """Tells callbacks with `mode="auto"` which way is better."""
+    metric._direction = "up" if maximize else "down"
+
+
+class BuildsFromOneReplica(keras.Model):
+    """Builds from one replica's rows. Keras averages all, which uneven ones break."""
+
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        if iterator is not None and self.distribute_strategy.num_replicas_in_sync > 1:
+            batch = next(next(iter(iterator))[-1])
+            data_batch = tf.nest.map_structure(self._first_replica, batch)
+            iterator = None
+        super()._maybe_symbolic_build(iterator=iterator, data_batch=data_batch)
+
+    def _first_replica(self, values: Any) -> Any:
+        return self.distribute_strategy.experimental_local_results(values)[0]

@@ -1,0 +1,251 @@
+"""`EUMModel`: the EUM paper's training step around any network."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_eum import _arguments, _backend
+from keras_eum._backend import Tensor, tf
+from keras_eum._confusion import Counts
+from keras_eum._keras_private import BuildsFromOneReplica
+from keras_eum.losses import UtilityLoss
+from keras_eum.metrics import UtilityScore
+
+
+class _RunningCounts(keras.layers.Layer):
+    """A decaying sum of the training batches' counts, sized by the first that it sees."""
+
+    def __init__(self, momentum: float) -> None:
+        super().__init__(dtype="float32", autocast=False, name="running_counts")
+        self.momentum = momentum
+        self.counts: Any = None
+
+    def build(self, input_shape: Any) -> None:
+        self.counts = self.add_weight(
+            shape=tuple(input_shape),
+            initializer="zeros",
+            trainable=False,
+            aggregation="only_first_replica",
+            name="counts",
+        )
+
+    def include(self, batch: Counts, *, training: bool) -> Counts:
+        stacked = ops.stack(batch)
+        if self.counts is None:
+            self.build(stacked.shape)
+        if tuple(stacked.shape) != tuple(self.counts.shape):
+            raise ValueError(
+                f"The running counts have shape {tuple(self.counts.shape)}, but this loss needs "
+                f"{tuple(stacked.shape)}. Wrap the network in a new EUMModel."
+            )
+        if not training:
+            return batch
+        running = self.momentum * self.counts + ops.cast(stacked, "float32")
+        # A batch that was invalid, or had no weight, arrives as zeros and ages nothing.
+        self.counts.assign(ops.where(ops.sum(stacked) > 0, running, self.counts))
+        return tuple(ops.unstack(ops.cast(running, _backend.dtype_of(stacked))))
+
+    def load_own_variables(self, store: Any) -> None:
+        if self.counts is None and "0" in store.keys():  # noqa: SIM118 (not a dict)
+            self.build(store["0"].shape)
+        super().load_own_variables(store)
+
+
+@keras.saving.register_keras_serializable(package="keras_eum")
+class EUMModel(BuildsFromOneReplica):
+    """Trains a network as the EUM paper does, with weight decay inside the objective.
+
+    It also moves each `UtilityScore` from `metrics` to `weighted_metrics`, and under a
+    `tf.distribute` strategy makes `steps_per_execution` and uneven batches work.
+
+    Args:
+        network: Any Keras model or layer.
+        weight_decay: λ in the penalty `λ / 2 * sum(kernel ** 2)`, over trainable kernels.
+            Unless it is zero, the optimizer must not decay too.
+        count_momentum: For small batches. Errors are priced from running counts, which
+            are multiplied by this before each training batch is added. 0.98 covers
+            about 50 batches. The loss must be one `UtilityLoss`.
+    """
+
+    def __init__(
+        self,
+        network: keras.layers.Layer,
+        *,
+        weight_decay: float,
+        count_momentum: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(network, keras.layers.Layer):
+            raise TypeError(f"`network` must be a Keras model or layer. Received: {network!r}.")
+        super().__init__(**kwargs)
+        self.network = network
+        self.weight_decay = _arguments.number("weight_decay", weight_decay, least=0)
+        self.count_momentum = count_momentum
+        self._running_counts = None
+        if count_momentum is not None:
+            self.count_momentum = _arguments.number(
+                "count_momentum", count_momentum, least=0, below=1
+            )
+            self._running_counts = _RunningCounts(self.count_momentum)
+        # The network casts its own inputs; ids must not pass through half precision first.
+        self.autocast = False
+        self.built = network.built
+
+    def call(self, inputs: Any, training: bool | None = None) -> Any:
+        return self.network(inputs, training=training)
+
+    def build(self, input_shape: Any) -> None:
+        """The network builds itself at its first call."""
+
+    def compile(
+        self,
+        optimizer: Any = "rmsprop",
+        loss: Any = None,
+        loss_weights: Any = None,
+        metrics: Any = None,
+        weighted_metrics: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """As `keras.Model.compile`, with each `UtilityScore` given the sample weights."""
+        optimizer = keras.optimizers.get(optimizer)
+        decay = getattr(getattr(optimizer, "inner_optimizer", optimizer), "weight_decay", None)
+        if decay and self.weight_decay:
+            raise ValueError(
+                f"`optimizer` has weight_decay={decay}, and the model has weight_decay="
+                f"{self.weight_decay}, so weights would decay twice. Use an optimizer without "
+                "decay, such as Adam, or pass weight_decay=0 to EUMModel."
+            )
+        if self._running_counts is not None and not isinstance(loss, UtilityLoss):
+            raise ValueError(
+                f"`count_momentum` needs one UtilityLoss. Received: loss={loss!r}. Pass one, "
+                "or drop `count_momentum`."
+            )
+        metrics, weighted_metrics = _route(metrics, weighted_metrics)
+        super().compile(optimizer, loss, loss_weights, metrics, weighted_metrics, *args, **kwargs)
+        self._loss_weight = (keras.tree.flatten(loss_weights) or [None])[0]
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        """Keras skips this for a model with its own `compile`."""
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.built:
+            self.optimizer.build(self.trainable_variables)
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        replicas = _backend.replica_count()
+        if self._running_counts is None:
+            loss = super().compute_loss(x, y, y_pred, sample_weight, training)
+        else:
+            price_at = partial(self._running_counts.include, training=training)
+            loss = ops.cast(self.loss._compute(y, y_pred, sample_weight, price_at), "float32")
+            loss *= 1.0 if self._loss_weight is None else self._loss_weight
+            loss += sum(ops.sum(ops.cast(extra, "float32")) for extra in self.losses) / replicas
+        if not self.weight_decay:
+            return loss
+        kernels = (w for w in self.network.trainable_weights if w.name.endswith("kernel"))
+        squares = sum(ops.sum(ops.square(ops.cast(w, _backend.dtype_of(loss)))) for w in kernels)
+        return loss + self.weight_decay / (2 * replicas) * squares
+
+    def make_train_function(self, force: bool = False) -> Any:
+        if not self._loops_over_replicas():
+            return super().make_train_function(force)
+        if self.train_function is None or force:  # type: ignore[has-type]
+            self.train_function = self._replicated_steps(self.train_step)
+        return self.train_function
+
+    def make_test_function(self, force: bool = False) -> Any:
+        if not self._loops_over_replicas():
+            return super().make_test_function(force)
+        if self.test_function is None or force:  # type: ignore[has-type]
+            self.test_function = self._replicated_steps(self.test_step)
+        return self.test_function
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **keras.layers.Layer.get_config(self),
+            "network": keras.saving.serialize_keras_object(self.network),
+            "weight_decay": self.weight_decay,
+            "count_momentum": self.count_momentum,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> EUMModel:
+        network = keras.saving.deserialize_keras_object(config["network"], custom_objects)
+        return cls(**{**config, "network": network})
+
+    def _loops_over_replicas(self) -> bool:
+        return (
+            _backend.on_tensorflow()
+            and self.steps_per_execution > 1
+            and self.distribute_strategy.num_replicas_in_sync > 1
+        )
+
+    def _replicated_steps(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Keras nests its steps in a `tf.cond`, where replicas cannot meet."""
+        strategy = self.distribute_strategy
+
+        def run(iterator: Any) -> Tensor:
+            done = tf.constant(0)
+            for _ in tf.range(self.steps_per_execution):
+                batch = iterator.get_next_as_optional()
+                if not batch.has_value():
+                    break
+                strategy.run(step, args=(batch.get_value(),))
+                done += 1
+            return done
+
+        run_steps = run if self.run_eagerly else tf.function(run)
+
+        def execute(iterator: Any) -> Any:
+            if not isinstance(iterator, tf.data.Iterator | tf.distribute.DistributedIterator):
+                # `train_on_batch` and `test_on_batch` pass a generator of one batch.
+                tf.function(strategy.run)(step, args=(next(iterator),))
+            elif run_steps(iterator) == 0:
+                raise StopIteration
+            return self.get_metrics_result()
+
+        return execute
+
+
+def _route(metrics: Any, weighted: Any) -> tuple[Any, Any]:
+    """Moves each `UtilityScore` of `metrics` to `weighted`, keeping outputs apart."""
+    if not any(isinstance(metric, UtilityScore) for metric in keras.tree.flatten(metrics)):
+        return metrics, weighted
+    if isinstance(metrics, dict) and isinstance(weighted, dict | None):
+        weighted = weighted or {}
+        pairs = {
+            key: _route(metrics.get(key), weighted.get(key)) for key in {**metrics, **weighted}
+        }
+        kept, moved = ({k: pair[i] for k, pair in pairs.items() if pair[i]} for i in (0, 1))
+        return kept or None, moved
+    plain, weighted = _as_list(metrics), _as_list(weighted)
+    if all(isinstance(entry, list | tuple) for entry in plain + weighted):
+        routed = [
+            _route(*pair) for pair in zip(plain, weighted or [None] * len(plain), strict=True)
+        ]
+        return [kept or [] for kept, _ in routed], [moved or [] for _, moved in routed]
+    if any(isinstance(entry, list | tuple | dict) for entry in plain + weighted):
+        raise ValueError(
+            f"`metrics` and `weighted_metrics` differ in structure. Received: {metrics} and "
+            f"{weighted}. Put each UtilityScore in `weighted_metrics` yourself."
+        )
+    scores = [metric for metric in plain if isinstance(metric, UtilityScore)]
+    return [metric for metric in plain if metric not in scores] or None, weighted + scores
+
+
+def _as_list(metrics: Any) -> list[Any]:
+    if isinstance(metrics, list | tuple):
+        return list(metrics)
+    return [] if metrics is None else [metrics]

@@ -1,0 +1,1 @@
+"""The online algorithm on plain tensors, which `layers.OMMA` and exports both drive."""

@@ -1,0 +1,100 @@
+"""What OMMA does with one row: correct it, decide, and count it. Leading axes broadcast."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from keras_eum._backend import Tensor, tf
+from keras_eum._confusion import Counts, row_counts
+from keras_eum._gains import Objective, select
+from keras_eum._online.requests import Batch
+from keras_eum._tasks import shift_logits
+
+# Pending probabilities are multiples of this, so that their sums are exact in any order.
+_GRAIN = 2.0**-30
+# Multipliers move in log time, as running counts do: by this much while rows grow e-fold.
+_MULTIPLIER_PACE = 2.0
+_WARM_UP_ROWS = 100.0
+_LARGEST_OFFSET = 30.0
+
+
+class Walk(NamedTuple):
+    """The part of the state that decisions depend on."""
+
+    counts: Counts  # labelled and pending together
+    offsets: Tensor
+    multipliers: Tensor
+    clock: Tensor
+
+
+def doubled(values: Tensor) -> Tensor:
+    return tf.cast(values, tf.float64)
+
+
+def countable(p: Tensor) -> Tensor:
+    return tf.floor(p / _GRAIN + 0.5) * _GRAIN
+
+
+@dataclass(frozen=True)
+class Policy:
+    objective: Objective
+    smoothing: float
+    decay: float
+    correction_rate: float
+
+    def corrected(self, rows: Batch, offsets: Tensor) -> Tensor:
+        """`offsets` are those of the rows' own columns."""
+        p = doubled(rows.p)
+        return shift_logits(p, offsets, self.objective.task) if self.correction_rate else p
+
+    def choose(self, counts: Counts, multipliers: Tensor, p: Tensor, rows: Batch) -> Tensor:
+        gains = self.objective.gains(counts, p, multipliers)
+        if rows.allowed is None:
+            return select(gains, self.objective.budget)
+        gains = tf.where(rows.allowed, gains, tf.constant(float("-inf"), tf.float64))
+        return select(gains, self.objective.budget, rows.indices) * doubled(rows.allowed)
+
+    def smoothed(self, counts: Counts) -> Counts:
+        return self.objective.smoothed(counts, self.smoothing)
+
+    def added(self, rows: Batch, p: Tensor, decisions: Tensor) -> Counts:
+        """What the rows add, with `p` in place of each label that is unknown."""
+        if rows.labels is None:
+            labels = countable(p)
+        elif rows.observed is None:
+            labels = doubled(rows.labels)
+        else:
+            labels = tf.where(rows.observed > 0, doubled(rows.labels), countable(p))
+        return row_counts(labels, decisions, None, full_matrix=self.objective.full_matrix)
+
+    def aged(self, counts: Counts, rows: Tensor | None = None) -> Counts:
+        if self.decay == 1:
+            return counts
+        factor = self.decay if rows is None else self.fading(rows)
+        return tuple(part * factor for part in counts)
+
+    def fading(self, rows: Tensor) -> Tensor:
+        return tf.constant(self.decay, tf.float64) ** doubled(rows)
+
+    def surprises(self, rows: Batch, p: Tensor) -> tuple[Tensor, Tensor]:
+        """How far each observed label was above its probability, and how far below."""
+        labels = doubled(rows.labels)
+        seen = tf.ones_like(labels) if rows.allowed is None else doubled(rows.allowed)
+        seen = seen if rows.observed is None else seen * doubled(rows.observed)
+        return seen * labels * (1 - p), seen * (1 - labels) * p
+
+    def next_offsets(self, offsets: Tensor, above: Tensor, below: Tensor) -> Tensor:
+        """A gradient step for one row; for very many, the log odds ratio, with no overshoot."""
+        # A softmax moves a class twice: by its own offset, and by the others'.
+        sides = 2 if self.objective.task == "multiclass" else 1
+        rate = sides * self.correction_rate
+        step = (tf.math.log1p(rate * above) - tf.math.log1p(rate * below)) / sides
+        return tf.clip_by_value(offsets + step, -_LARGEST_OFFSET, _LARGEST_OFFSET)
+
+    def next_multipliers(self, walk: Walk, rows: Tensor | float) -> Tensor:
+        if self.objective.constrained is None:
+            return walk.multipliers
+        memory = walk.clock if self.decay == 1 else tf.minimum(walk.clock, 1 / (1 - self.decay))
+        step = tf.minimum(_MULTIPLIER_PACE * tf.math.log1p(rows / (memory + _WARM_UP_ROWS)), 1.0)
+        return self.objective.next_multipliers(self.smoothed(walk.counts), walk.multipliers, step)

@@ -1,0 +1,187 @@
+"""The layout of OMMA's state, one float64 vector, and how states merge.
+
+Version 1 is, in order: the header (`_HEADER`), the labelled counts, the pending counts,
+a logit offset for each label if there is a correction, and a multiplier for each limit.
+Counts are tp, fp, fn and tn for all labels in turn, or the full matrix row by row.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_eum._backend import Tensor, after, require, tf
+from keras_eum._confusion import Counts
+from keras_eum._tasks import TASKS, Task, as_numeric_array
+
+VERSION = 1
+_HEADER = (
+    "version",
+    "task",
+    "labels",
+    "matrix",
+    "corrected",
+    "limits",
+    "decay",
+    "clock",
+    "waiting",
+)
+_FIXED = _HEADER.index("decay")
+_REMEDY = "Pass a state from `get_state` of a layer with the same task, labels and options."
+
+
+class State(NamedTuple):
+    labelled: Counts
+    pending: Counts
+    offsets: Tensor
+    multipliers: Tensor
+    clock: Tensor  # rows seen
+    waiting: Tensor  # rows decided, and not yet labelled
+
+
+@dataclass(frozen=True)
+class Layout:
+    task: Task
+    num_labels: int
+    full_matrix: bool
+    corrected: bool
+    num_limits: int
+    # Recorded for merging. It is no part of the fit, so a half-life can be changed.
+    decay: float = field(compare=False)
+
+    @classmethod
+    def of(cls, name: str, state: Any) -> tuple[Layout, np.ndarray]:
+        """Checks a stored state, and returns its layout and values."""
+        values = as_numeric_array(name, state)
+        if values.ndim != 1 or len(values) < len(_HEADER) or not np.isfinite(values).all():
+            raise ValueError(
+                f"`{name}` must be a vector of finite numbers. Received: {values}, of shape "
+                f"{values.shape}. {_REMEDY}"
+            )
+        if values.dtype != np.float64:
+            raise ValueError(f"`{name}` must stay float64. Received: {values.dtype}. {_REMEDY}")
+        version, task, labels, matrix, corrected, limits, decay = values[: _FIXED + 1]
+        if version != VERSION:
+            raise ValueError(
+                f"`{name}` has format version {version:g}, but this release reads {VERSION}. "
+                f"Upgrade keras-eum if a later one wrote it. {_REMEDY}"
+            )
+        layout = cls(
+            TASKS[int(task) % len(TASKS)],
+            int(labels),
+            bool(matrix),
+            bool(corrected),
+            int(limits),
+            decay,
+        )
+        if labels < 1 or limits < 0 or len(values) != layout.size or not 0 < decay <= 1:
+            raise ValueError(
+                f"`{name}` does not match its own header {values[: _FIXED + 1]}. {_REMEDY}"
+            )
+        layout.unpack(values, name)
+        return layout, values
+
+    @property
+    def size(self) -> int:
+        return sum(self._sizes)
+
+    def initial(self) -> np.ndarray:
+        return np.pad(self._header, (0, self.size - len(self._header)))
+
+    def accept(self, name: str, state: Any) -> np.ndarray:
+        """The values of a stored state, if it has this layout."""
+        layout, values = self.of(name, state)
+        if layout != self:
+            own, other = asdict(self), asdict(layout)
+            keys = [key for key in own if own[key] != other[key] and key != "decay"]
+            details = "; ".join(f"{key} is {other[key]!r}, not {own[key]!r}" for key in keys)
+            raise ValueError(f"`{name}` does not fit: {details}. {_REMEDY}")
+        return np.concatenate([self._header, values[len(self._header) :]])
+
+    def unpack(self, vector: Tensor, check_as: str | None = None) -> State:
+        """With `check_as`, the vector comes from outside and is checked under that name."""
+        vector = tf.convert_to_tensor(vector)
+        if check_as is not None:
+            vector = after([self._check(check_as, vector)], vector)
+        header, labelled, pending, offsets, multipliers = tf.split(vector, self._sizes)
+        labelled, pending = (
+            tuple(tf.unstack(tf.reshape(part, self._counts_shape))) for part in (labelled, pending)
+        )
+        return State(labelled, pending, offsets, multipliers, header[-2], header[-1])
+
+    def pack(self, state: State) -> Tensor:
+        parts = [self._header, state.clock, state.waiting, *state.labelled, *state.pending]
+        parts += [state.offsets, state.multipliers]
+        return tf.concat([tf.reshape(part, [-1]) for part in parts], axis=0)
+
+    @property
+    def _counts_shape(self) -> tuple[int, ...]:
+        m = self.num_labels
+        return (1, m, m) if self.full_matrix else (4, m)
+
+    @property
+    def _sizes(self) -> list[int]:
+        counts = math.prod(self._counts_shape)
+        return [len(_HEADER), counts, counts, self.num_labels * self.corrected, self.num_limits]
+
+    @property
+    def _header(self) -> np.ndarray:
+        flags = [self.full_matrix, self.corrected, self.num_limits, self.decay]
+        return np.array([VERSION, TASKS.index(self.task), self.num_labels, *flags], "float64")
+
+    def _check(self, name: str, vector: Tensor) -> Tensor:
+        vector = tf.ensure_shape(vector, [self.size])
+        header = vector[:_FIXED]
+        fits = require(
+            header == self._header[:_FIXED], header, f"`{name}` has another header", _REMEDY
+        )
+        lowest = np.repeat([0, 0, 0, -np.inf, 0], self._sizes)
+        sound = tf.math.is_finite(vector) & (vector >= lowest)
+        return fits & require(
+            sound, vector, f"`{name}` must hold finite counts of 0 or more", _REMEDY
+        )
+
+
+def merge_states(common: Any, states: Sequence[Any]) -> np.ndarray:
+    """One OMMA state with all that several replicas have counted since they shared one.
+
+    Counts add. Logit offsets and constraint multipliers are averaged by the rows that
+    each replica saw. With forgetting, the replicas' rows count as interleaved. Give the
+    result to every replica, and keep it as `common` for the next merge.
+
+    Args:
+        common: The state that all replicas last started from.
+        states: Each replica's state now.
+    """
+    layout, common = Layout.of("common", common)
+    if len(states) == 0 or np.ndim(states[0]) == 0:
+        raise ValueError(f"`states` must be a list of one or more states. Received: {states!r}.")
+    base = layout.unpack(common)
+    replicas = [layout.unpack(layout.accept(f"states[{i}]", one)) for i, one in enumerate(states)]
+    rows = np.array([replica.clock - base.clock for replica in replicas])
+    if (rows < 0).any():
+        raise ValueError(
+            f"`states[{rows.argmin()}]` has seen {-rows.min():g} rows fewer than `common`. Pass "
+            "as `common` the state that every replica last started from."
+        )
+    kept, kept_overall = layout.decay**rows, layout.decay ** rows.sum()
+    fading = (1 - kept_overall) / (1 - kept).sum() if kept_overall < 1 else 1.0
+    shares = rows / rows.sum() if rows.any() else np.full(len(rows), 1 / len(rows))
+
+    def added(start: Any, ends: list[Any]) -> Counts:
+        since = sum(np.array(end) - k * np.array(start) for end, k in zip(ends, kept, strict=True))
+        return tuple(np.maximum(kept_overall * np.array(start) + fading * since, 0))
+
+    merged = State(
+        labelled=added(base.labelled, [one.labelled for one in replicas]),
+        pending=added(base.pending, [one.pending for one in replicas]),
+        offsets=shares @ np.array([one.offsets for one in replicas]),
+        multipliers=shares @ np.array([one.multipliers for one in replicas]),
+        clock=base.clock + rows.sum(),
+        waiting=np.maximum(base.waiting + sum(one.waiting - base.waiting for one in replicas), 0),
+    )
+    return layout.pack(merged).numpy()

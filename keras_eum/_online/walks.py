@@ -1,0 +1,144 @@
+"""Three ways to walk a batch. Each gives exactly the decisions of one row at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from keras_eum._backend import Tensor, tf
+from keras_eum._confusion import Counts, add
+from keras_eum._online.policy import Policy, Walk, doubled
+from keras_eum._online.requests import Batch
+
+# Beyond this, a pass over a block costs more than the loop's overhead that it saves.
+_MOST_BLOCK_CELLS = 128
+_BLOCK_ENTRIES = 4096
+
+
+def walk_batch(
+    policy: Policy, walk: Walk, batch: Batch, length: Tensor, *, xla: bool
+) -> tuple[Tensor, Walk]:
+    """Decisions for the first `length` rows, and where they lead."""
+    objective = policy.objective
+    if batch.indices is not None:
+        return _by_candidates(policy, walk, batch, length)
+    only_counts_change = not (
+        objective.constrained
+        or policy.decay < 1
+        or (policy.correction_rate and batch.labels is not None)
+    )
+    cells = objective.num_labels ** (2 if objective.full_matrix else 1)
+    if only_counts_change and not xla and cells <= _MOST_BLOCK_CELLS:
+        return _by_blocks(policy, walk, batch, length, min(2048, max(64, _BLOCK_ENTRIES // cells)))
+    return _by_rows(policy, walk, batch, length)
+
+
+def _take(batch: Batch, at: Any) -> Batch:
+    return batch._make(None if part is None else tf.gather(part, at) for part in batch)
+
+
+def _scan(
+    step: Callable[[Any, Batch], tuple[Tensor, Any]], carry: Any, batch: Batch, length: Tensor
+) -> tuple[Tensor, Any]:
+    def body(i: Tensor, carry: Any, decided: Any) -> tuple[Tensor, Any, Any]:
+        decisions, carry = step(carry, _take(batch, i))
+        return i + 1, carry, decided.write(i, tf.cast(decisions, tf.float32))
+
+    decided = tf.TensorArray(tf.float32, tf.shape(batch.p)[0], element_shape=batch.p.shape[1:])
+    _, carry, decided = tf.while_loop(lambda i, *_: i < length, body, (0, carry, decided))
+    return decided.stack(), carry
+
+
+def _by_rows(policy: Policy, walk: Walk, batch: Batch, length: Tensor) -> tuple[Tensor, Walk]:
+    def step(walk: Walk, row: Batch) -> tuple[Tensor, Walk]:
+        p, offsets = policy.corrected(row, walk.offsets), walk.offsets
+        decisions = policy.choose(policy.smoothed(walk.counts), walk.multipliers, p, row)
+        if policy.correction_rate and row.labels is not None:
+            offsets = policy.next_offsets(offsets, *policy.surprises(row, p))
+        counts = add(policy.aged(walk.counts), policy.added(row, p, decisions))
+        clock = walk.clock + 1 if policy.objective.constrained else walk.clock
+        return decisions, Walk(counts, offsets, policy.next_multipliers(walk, 1.0), clock)
+
+    return _scan(step, walk, batch, length)
+
+
+def _by_blocks(
+    policy: Policy, walk: Walk, batch: Batch, length: Tensor, size: int
+) -> tuple[Tensor, Walk]:
+    """Guesses a block's decisions, and revises them from the counts before each row.
+
+    Each pass puts at least the first wrong row right, so it ends at the sequential result.
+    """
+
+    def settle(block: Tensor, counts: Counts, decided: Any) -> tuple[Tensor, Counts, Any]:
+        rows = _take(batch, tf.range(block * size, tf.minimum((block + 1) * size, length)))
+        p, start = policy.corrected(rows, walk.offsets), policy.smoothed(counts)
+
+        def revise(_: Tensor, guess: Tensor) -> tuple[Tensor, Tensor]:
+            before = tuple(tf.cumsum(part, exclusive=True) for part in policy.added(rows, p, guess))
+            revised = policy.choose(policy.smoothed(add(counts, before)), walk.multipliers, p, rows)
+            return tf.reduce_any(revised != guess), tf.ensure_shape(revised, guess.shape)
+
+        guess = policy.choose(start, walk.multipliers, p, rows)
+        _, decisions = tf.while_loop(lambda changed, _: changed, revise, (True, guess))
+        sums = tuple(tf.reduce_sum(part, axis=0) for part in policy.added(rows, p, decisions))
+        return block + 1, add(counts, sums), decided.write(block, tf.cast(decisions, tf.float32))
+
+    blocks, shape = (length + size - 1) // size, [None, batch.p.shape[1]]
+    decided = tf.TensorArray(tf.float32, blocks, element_shape=shape, infer_shape=False)
+    _, counts, decided = tf.while_loop(lambda i, *_: i < blocks, settle, (0, walk.counts, decided))
+    return decided.concat(), walk._replace(counts=counts)
+
+
+def label_offsets(policy: Policy, offsets: Tensor, rows: Batch) -> Tensor:
+    """The offsets of the rows' own columns."""
+    if rows.indices is None or not policy.correction_rate:
+        return offsets
+    return tf.gather(offsets, tf.minimum(rows.indices, policy.objective.num_labels - 1))
+
+
+def candidate_counts(policy: Policy, own: Tensor, totals: Tensor) -> Counts:
+    """What candidates are priced at: their `own` counts `(..., 4)`, or the sum of all."""
+    if policy.objective.average == "micro":
+        return tuple(tf.unstack(totals[:, None] + policy.smoothing * policy.objective.num_labels))
+    return policy.smoothed(tuple(tf.unstack(own, axis=-1)))
+
+
+def _by_candidates(policy: Policy, walk: Walk, batch: Batch, length: Tensor) -> tuple[Tensor, Walk]:
+    """Touches only a row's own labels.
+
+    What happens to all the others, a true negative and some decay, is kept in two scalars:
+    a label's counts are `scale * (table + rows_seen * true_negative)`.
+    """
+    m = policy.objective.num_labels
+    true_negative = tf.constant([0, 0, 0, 1], tf.float64)
+
+    def step(carry: tuple[Tensor, ...], row: Batch) -> tuple[Tensor, tuple[Tensor, ...]]:
+        table, totals, scale, rows_seen, offsets = carry
+        assert row.indices is not None
+        places = row.indices[:, None]
+        own = scale * (tf.gather(table, row.indices) + rows_seen * true_negative)
+        own_offsets = tf.gather(offsets, row.indices) if policy.correction_rate else offsets
+        p = policy.corrected(row, own_offsets)
+        decisions = policy.choose(candidate_counts(policy, own, totals), walk.multipliers, p, row)
+        if policy.correction_rate and row.labels is not None:
+            own_offsets = policy.next_offsets(own_offsets, *policy.surprises(row, p))
+            offsets = tf.tensor_scatter_nd_update(offsets, places, own_offsets)
+        change = tf.stack(policy.added(row, p, decisions), axis=-1) - true_negative
+        if policy.objective.average == "micro":
+            totals = policy.decay * totals + tf.reduce_sum(change, axis=0) + m * true_negative
+        scale *= policy.decay
+        table = tf.tensor_scatter_nd_add(table, places, change / scale)
+        return decisions, (table, totals, scale, rows_seen + 1 / scale, offsets)
+
+    table = tf.pad(tf.stack(walk.counts, axis=-1), [[0, 1], [0, 0]])
+    start = (
+        table,
+        tf.reduce_sum(table, axis=0),
+        doubled(1),
+        doubled(0),
+        tf.pad(walk.offsets, [[0, 1]]),
+    )
+    decisions, (table, _, scale, rows_seen, offsets) = _scan(step, start, batch, length)
+    counts = tf.unstack(scale * (table[:m] + rows_seen * true_negative), axis=-1)
+    return decisions, walk._replace(counts=tuple(counts), offsets=offsets[:-1])

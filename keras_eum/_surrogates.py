@@ -1,0 +1,85 @@
+"""Per-row terms whose gradient is the training gradient, given fixed prices.
+
+Each is a plain sum over rows. Replicas that share the prices therefore add up to one
+device's gradient, and no gradient has to pass through an all-reduce.
+"""
+
+from __future__ import annotations
+
+from keras import ops
+
+from keras_eum import _keras_private
+from keras_eum._backend import Tensor, dtype_of, is_concrete, on_tensorflow
+from keras_eum._confusion import NEGLIGIBLE, Counts
+from keras_eum._tasks import Rows, Task, activate
+
+# Of a class's own share, so that a rare class is not drowned and weights equal repeats.
+_SMOOTHING = 0.02
+# The share assumed for a class that has no row in the batch.
+_ABSENT = 1e-3
+
+
+def smoothed(shares: Counts) -> Counts:
+    """Shares with no empty cell, since at tp = 0 most utilities price nothing."""
+
+    def spread(support: Tensor) -> Tensor:
+        return ops.where(support > NEGLIGIBLE, _SMOOTHING * support, _ABSENT)
+
+    if len(shares) == 1:
+        (matrix,) = shares
+        return (matrix + spread(ops.sum(matrix, axis=-1, keepdims=True)) / matrix.shape[-1],)
+    tp, fp, fn, tn = shares
+    extra = spread(ops.minimum(tp + fn, fp + tn))
+    return tp + extra, fp + extra, fn + extra, tn + extra
+
+
+def exact(counts: Counts, prices: Counts) -> Tensor:
+    """By the chain rule, this has the gradient of minus the utility of the counts."""
+    return -sum(ops.sum(price * part) for price, part in zip(prices, counts, strict=True))
+
+
+def log(rows: Rows, prices: Counts, log_p: Tensor, log_not_p: Tensor | None) -> Tensor:
+    """Cross-entropy with the prices as costs."""
+    labels = rows.labels
+    if len(prices) == 1:
+        costs = prices[0] - ops.min(prices[0], axis=-1, keepdims=True)
+        return -ops.sum(rows.weights * ops.matmul(labels, costs) * log_p)
+    tp, fp, fn, tn = prices
+    hit, reject = tp - fn, tn - fp
+    if rows.task != "multiclass":
+        toward_one = labels * hit - (1 - labels) * reject
+        terms = ops.relu(toward_one) * log_p + ops.relu(-toward_one) * log_not_p
+        return -ops.sum(rows.weights * terms)
+    # A softmax over the wrong classes has no 0/0 where the right one has all the mass.
+    confusable = ops.softmax(ops.stop_gradient(log_p) - 1e30 * labels, axis=-1)
+    costs = ops.relu(ops.sum(labels * hit + confusable * reject, axis=-1, keepdims=True))
+    return -ops.sum(rows.weights * costs * labels * log_p)
+
+
+def log_probabilities(
+    rows: Rows, y_pred: Tensor, from_logits: bool
+) -> tuple[Tensor, Tensor | None]:
+    """`log p` and, unless the task is multi-class, `log (1 - p)`."""
+    logits = rows.outputs if from_logits else _hidden_logits(y_pred, rows.task)
+    if logits is None:
+        # Keeps 1 / p within the range of the dtype that the gradient flows back in.
+        floor = 1e-4 if "float16" in str(getattr(y_pred, "dtype", "")) else 1e-12
+        p = ops.clip(rows.outputs, 0.0, 1.0)
+        return ops.log(p + floor), ops.log((1 - p) + floor)
+    logits = ops.reshape(ops.cast(logits, dtype_of(rows.outputs)), (-1, rows.num_labels))
+    logits = ops.where((rows.weights > 0) & (logits > -1e20), logits, -1e20)
+    if rows.task == "multiclass":
+        return ops.log_softmax(logits, axis=-1), None
+    return ops.log_sigmoid(logits), ops.log_sigmoid(-logits)
+
+
+def _hidden_logits(y_pred: Tensor, task: Task) -> Tensor | None:
+    """The logits that Keras kept, if the task's own activation was applied to them."""
+    logits = _keras_private.logits_of(y_pred)
+    if logits is None or not on_tensorflow():
+        return None
+    if is_concrete(y_pred):
+        matches = bool(ops.all(activate(logits, task) == y_pred))
+    else:
+        matches = y_pred.op.type == ("Softmax" if task == "multiclass" else "Sigmoid")
+    return logits if matches else None

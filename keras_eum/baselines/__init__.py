@@ -1,0 +1,6 @@
+"""The online rivals of the OMMA poster. Each is used like `layers.OMMA`."""
+
+from keras_eum.baselines._counting import OFO, Greedy
+from keras_eum.baselines._online_frank_wolfe import OnlineFrankWolfe
+
+__all__ = ["OFO", "Greedy", "OnlineFrankWolfe"]

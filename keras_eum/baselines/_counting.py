@@ -1,0 +1,97 @@
+"""Rivals that keep OMMA's counts, and differ only in the gain."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_eum._backend import Tensor, tf
+from keras_eum._confusion import Counts
+from keras_eum._gains import Line, Objective, tie_tolerant
+from keras_eum._tasks import Task
+from keras_eum.layers import OMMA, DecisionRule
+from keras_eum.utilities import FBeta, Utility
+from keras_eum.utilities._lookup import UtilityLike
+
+
+class _RunningF1(Objective):
+    def __init__(
+        self, utility: Utility, task: Task, num_labels: int, top_k: int | None, smoothing: float
+    ) -> None:
+        super().__init__(utility, task, num_labels, top_k)
+        self._smoothing = smoothing
+        averages = ("binary",) if task == "binary" else ("micro", "macro")
+        if (
+            not (isinstance(utility, FBeta) and utility.beta == 1 and utility.average in averages)
+            or self.budget
+        ):
+            raise ValueError(
+                "OFO thresholds for 'f1', or multi-label 'f1_macro' or 'f1_micro'. Received: "
+                f"utility={utility.name!r}, task={task!r}, top_k={top_k}. Use OMMA for others."
+            )
+
+    def line(self, counts: Counts, multipliers: Tensor | None = None) -> Line:
+        tp, fp, fn, _ = counts
+        # Three of b's four smoothed terms come off, so that a and b start alike.
+        a, b = tp, 2 * tp + fp + fn
+        if self.average == "macro" or self.task == "binary":
+            return tie_tolerant(b - 3 * self._smoothing, -a)
+        ones = ops.ones_like(a)
+        b = ops.sum(b, axis=-1, keepdims=True) - 3 * self._smoothing * self.num_labels
+        return tie_tolerant(b * ones, -ops.sum(a, axis=-1, keepdims=True) * ones)
+
+
+@keras.saving.register_keras_serializable(package="keras_eum")
+class OFO(OMMA):
+    """Online F-measure optimization: predicts where `p` is at least half the running F1.
+
+    Takes `OMMA`'s arguments, for `"f1"`, or multi-label `"f1_macro"` or `"f1_micro"`.
+    """
+
+    def __init__(self, utility: UtilityLike = "f1", **kwargs: Any) -> None:
+        super().__init__(utility, **kwargs)
+
+    def _objective(self, task: Task, num_labels: int) -> Objective:
+        return _RunningF1(self.utility, task, num_labels, self.top_k, self.smoothing)
+
+
+class _Differences(Objective):
+    def gains(self, counts: Counts, p: Tensor, multipliers: Tensor | None = None) -> Tensor:
+        return self.greedy_gains(counts, p)
+
+    def line(self, counts: Counts, multipliers: Tensor | None = None) -> Line:
+        """The threshold at which each gain turns positive, by bisection."""
+        low, high = tf.zeros_like(counts[0]), tf.ones_like(counts[0])
+        for _ in range(50):
+            middle = (low + high) / 2
+            gains = self.greedy_gains(counts, middle) >= 0
+            low, high = tf.where(gains, low, middle), tf.where(gains, middle, high)
+        return Line(tf.ones_like(high), -high)
+
+
+@keras.saving.register_keras_serializable(package="keras_eum")
+class Greedy(OMMA):
+    """Predicts the labels that most raise the utility if the row counts as its probabilities.
+
+    Takes `OMMA`'s arguments, for a binary task or a macro-averaged utility.
+    """
+
+    def freeze(self) -> DecisionRule:
+        """Today's thresholds as a pure layer."""
+        if self._served().engine.objective.budget is not None:
+            raise ValueError(
+                "Greedy ranks labels by gains that are not linear in the probabilities, which "
+                "no DecisionRule can hold. Call the layer itself, which changes nothing."
+            )
+        return super().freeze()
+
+    def _objective(self, task: Task, num_labels: int) -> Objective:
+        objective = _Differences(self.utility, task, num_labels, self.top_k)
+        if not objective.separable:
+            raise ValueError(
+                "Greedy needs a binary task or a built-in macro average, and no constraint. "
+                f"Received: utility={self.utility.name!r}, task={task!r}. Use OMMA for others."
+            )
+        return objective

@@ -1,0 +1,256 @@
+"""Online Frank-Wolfe: solves again on all rows so far, at growing gaps."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import defaultdict
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_eum import _arguments, _keras_private, utilities
+from keras_eum._backend import Tensor, require_tensorflow, tf
+from keras_eum._confusion import count
+from keras_eum._gains import Objective
+from keras_eum._online import requests
+from keras_eum._tasks import (
+    Task,
+    as_numeric_array,
+    as_tensor,
+    check_task,
+    column_count,
+    resolve_task,
+)
+from keras_eum.decisions._frank_wolfe import FrankWolfe, mixed_rule, plain_line
+from keras_eum.layers import DecisionRule
+from keras_eum.utilities._lookup import UtilityLike
+
+_VERSION = 1
+_FIRST_GAP, _GROWTH = 10, 1.1
+_LOCK = threading.RLock()
+
+
+def _next_solve(rows: int) -> int:
+    """The first size beyond `rows` at which to solve."""
+    size, gap = 0, float(_FIRST_GAP)
+    while size <= rows:
+        size, gap = size + math.floor(gap), gap * _GROWTH
+    return size
+
+
+class _History:
+    """Every row, with its probabilities in place of each label that has not arrived."""
+
+    def __init__(self, objective: Objective, smoothing: float, top_k: int | None) -> None:
+        self.objective, self._top_k = objective, top_k
+        self._solver = FrankWolfe(objective, smoothing)
+        self.restore(np.zeros((0, 4, objective.num_labels)), np.zeros((0, objective.num_labels)))
+
+    def restore(self, rows: np.ndarray, solved_labels: np.ndarray) -> None:
+        """Each row is its probabilities, labels, which of those were observed, and decisions."""
+        self.rows: list[np.ndarray] = []
+        self._waiting: dict[bytes, list[int]] = defaultdict(list)
+        self.extend(rows)
+        self.solve(solved_labels)
+
+    def extend(self, rows: np.ndarray) -> None:
+        for row in rows:
+            if not row[2].any():
+                self._waiting[row[0].tobytes()].append(len(self.rows))
+            self.rows.append(row)
+
+    def label(self, row: np.ndarray) -> None:
+        """Puts a labelled row in the place of the pending one with its probabilities, if any."""
+        if places := self._waiting.get(row[0].tobytes()):
+            self.rows[places.pop(0)] = row
+        else:
+            self.solve_if_due()
+            self.rows.append(row)
+
+    def solve(self, labels: np.ndarray) -> None:
+        self.solved_labels = labels
+        self.lines, self.mixture = [plain_line(self.objective)], np.ones(1)
+        if len(labels):
+            p = self.table()[: len(labels), 0]
+            self.lines, self.mixture, _ = self._solver.solve(labels, p, np.ones((len(p), 1)))
+        self.rule = self.frozen(from_logits=False)
+
+    def frozen(self, *, from_logits: bool) -> DecisionRule:
+        return mixed_rule(self.lines, self.mixture, self.objective.task, self._top_k, from_logits)
+
+    def solve_if_due(self) -> None:
+        if len(self.rows) >= _next_solve(len(self.solved_labels)):
+            self.solve(self.table()[:, 1])
+
+    def table(self) -> np.ndarray:
+        return np.array(self.rows).reshape(-1, 4, self.objective.num_labels)
+
+
+@keras.saving.register_keras_serializable(package="keras_eum")
+class OnlineFrankWolfe(keras.layers.Layer):
+    """Runs `frank_wolfe` on all rows so far: after 10 rows, then at gaps that grow by 1.1.
+
+    `replay` is the form with labels and `decide` the one without. It keeps every row, so
+    its state grows with the stream, and it runs eagerly only: export its `freeze()`.
+    The arguments are as for `OMMA`.
+    """
+
+    def __init__(
+        self,
+        utility: UtilityLike,
+        *,
+        task: Task | None = None,
+        top_k: int | None = None,
+        from_logits: bool = False,
+        ignore_class: int | None = None,
+        smoothing: float = 0.3,
+        **kwargs: Any,
+    ) -> None:
+        require_tensorflow("OnlineFrankWolfe")
+        super().__init__(**{**kwargs, "dtype": "float32"})
+        self.utility, self.task = utilities.get(utility), check_task(task)
+        self.top_k = _arguments.optional_integer("top_k", top_k, least=1)
+        self.from_logits = bool(from_logits)
+        self.ignore_class = _arguments.optional_integer("ignore_class", ignore_class)
+        self.smoothing = _arguments.number("smoothing", smoothing, above=0)
+        self._history: _History | None = None
+
+    def build(self, input_shape: Any) -> None:
+        if self._history is None:
+            objective = self._objective(column_count("probabilities", input_shape))
+            with tf.init_scope():
+                self._history = _History(objective, self.smoothing, self.top_k)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape
+
+    def call(self, inputs: Tensor) -> Tensor:
+        if not tf.executing_eagerly():
+            raise ValueError(
+                "OnlineFrankWolfe cannot run in a graph, which would keep today's rule for good. "
+                "Call it eagerly, or put its `freeze()` in the model."
+            )
+        return self.freeze()(inputs)
+
+    def decide(self, probabilities: Any) -> Tensor:
+        """Decides, and keeps each row with its probabilities in place of its label."""
+        return self._advance(probabilities=probabilities)
+
+    def replay(self, probabilities: Any, y_true: Any) -> Tensor:
+        """Decides, and learns each label right after."""
+        return self._advance(probabilities=probabilities, y_true=y_true)
+
+    def feedback(self, y_true: Any, *, probabilities: Any, decisions: Any) -> None:
+        """Gives labels to pending rows, which are recognized by their probabilities."""
+        with _LOCK:
+            rows, _ = self._read(probabilities=probabilities, y_true=y_true, decisions=decisions)
+            history = self._kept()
+            for row in rows[rows[:, 2].any(axis=1)]:
+                history.label(row)
+
+    def freeze(self) -> DecisionRule:
+        """Today's mixture as a pure layer."""
+        with _LOCK:
+            self._kept().solve_if_due()
+            return self._kept().frozen(from_logits=self.from_logits)
+
+    def running_utility(self) -> float:
+        """The utility of the rows whose labels have arrived."""
+        objective = self._kept().objective
+        _, labels, observed, decisions = tf.unstack(self._kept().table(), axis=1)
+        return float(
+            objective.value(count(labels, decisions, observed, full_matrix=objective.full_matrix))
+        )
+
+    def get_state(self) -> np.ndarray:
+        """Every row so far, as one float64 vector."""
+        with _LOCK:
+            history = self._kept()
+            table, solved = history.table(), history.solved_labels
+            header = [_VERSION, history.objective.num_labels, len(table), len(solved)]
+            return np.concatenate([header, table.ravel(), solved.ravel()])
+
+    def set_state(self, state: Any) -> None:
+        """Continues from a state of `get_state`."""
+        values = as_numeric_array("state", state).astype("float64")
+        sound = (
+            values.ndim == 1 and len(values) >= 4 and np.all(np.isfinite(values) & (values >= 0))
+        )
+        version, m, size, solved = map(int, values[:4]) if sound else (0, 0, 0, 0)
+        own = m if self._history is None else self._history.objective.num_labels
+        if (
+            version != _VERSION
+            or m != own
+            or len(values) != 4 + m * (4 * size + solved)
+            or solved > size
+        ):
+            raise ValueError(
+                f"`state` does not fit. Received: {values}. Pass one from `get_state` of an "
+                "OnlineFrankWolfe with as many labels."
+            )
+        with _LOCK:
+            self.build((None, m))
+            rows, labels = np.split(values[4:], [4 * m * size])
+            self._kept().restore(rows.reshape(size, 4, m), labels.reshape(solved, m))
+
+    def reset_state(self) -> None:
+        """Forgets every row."""
+        if self._history is not None:
+            self.set_state([_VERSION, self._history.objective.num_labels, 0, 0])
+
+    def save_own_variables(self, store: Any) -> None:
+        if self._history is not None:
+            store["0"] = self.get_state()
+
+    def load_own_variables(self, store: Any) -> None:
+        if "0" in store.keys():  # noqa: SIM118 (not a dict)
+            self.set_state(np.asarray(store["0"]))
+
+    def get_config(self) -> dict[str, Any]:
+        names = "name", "task", "top_k", "from_logits", "ignore_class", "smoothing"
+        return {
+            "utility": self.utility._serialize(),
+            **{name: getattr(self, name) for name in names},
+        }
+
+    def _objective(self, num_labels: int) -> Objective:
+        return Objective(self.utility, resolve_task(self.task, num_labels), num_labels, self.top_k)
+
+    def _kept(self) -> _History:
+        if self._history is None:
+            raise ValueError("OnlineFrankWolfe has no state yet. Give it some probabilities first.")
+        return self._history
+
+    def _read(self, **given: Any) -> tuple[np.ndarray, Tensor | None]:
+        request = {name: as_tensor(name, part) for name, part in given.items()}
+        request, places = requests.flatten(request, _keras_private.mask_of(given["probabilities"]))
+        shape = request["probabilities"].shape
+        objective = self._objective(shape[1]) if self._history is None else self._history.objective
+        batch, _ = requests.read(
+            request, objective, from_logits=self.from_logits, ignore_class=self.ignore_class
+        )
+        p = batch.p.numpy()
+        decisions = requests.read_decisions(request)[0] if "decisions" in request else 0
+        self.build(shape)
+        observed = float(batch.labels is not None) if batch.observed is None else batch.observed
+        labels = p if batch.labels is None else np.where(observed, batch.labels, p)
+        return np.stack(np.broadcast_arrays(p, labels, observed, decisions), axis=1).astype(
+            "float64"
+        ), places
+
+    def _advance(self, **given: Any) -> Tensor:
+        with _LOCK:
+            rows, places = self._read(**given)
+            history, start = self._kept(), 0
+            while start < len(rows):
+                history.solve_if_due()
+                end = start + _next_solve(len(history.solved_labels)) - len(history.rows)
+                rows[start:end, 3] = history.rule(rows[start:end, 0])
+                history.extend(rows[start:end].copy())
+                start = end
+        like = as_tensor("probabilities", given["probabilities"])
+        return requests.unflatten(
+            tf.constant(rows[:, 3], tf.float32), places, like, same_width=True
+        )

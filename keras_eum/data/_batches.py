@@ -1,0 +1,145 @@
+"""Stratified batches from data that can be indexed by row."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from keras_eum import _arguments
+from keras_eum._backend import Tensor, tf
+from keras_eum._tasks import Task, as_numeric_array, check_task, resolve_task
+from keras_eum.data._epochs import epochs, shared_seed
+from keras_eum.data._plans import ClassPlan, LabelPlan
+from keras_eum.data._tables import lookup
+
+
+def stratified_batches(
+    x: Any,
+    y: Any,
+    *,
+    batch_size: int,
+    task: Task | None = None,
+    balance: float = 0.5,
+    sample_weight: Any = None,
+    seed: int | None = None,
+    input_context: Any = None,
+) -> Any:
+    """A `tf.data.Dataset` of `(x, y, sample_weight)` that over-samples rare classes.
+
+    A row's weight is its natural probability over its sampling probability, so weighted
+    losses and metrics see the natural priors. An epoch has `ceil(rows / batch_size)`
+    full batches, and each epoch draws afresh.
+
+    Args:
+        x: An array, memory map, DataFrame or SciPy sparse matrix, or a dict or tuple of
+            them. A DataFrame with text columns gives a dict of columns. To decode files
+            after sampling, pass their paths and `map` the result.
+        y: Class indices, `(n,)` or `(n, 1)`; or 0/1 labels `(n, m)`, with `task`.
+        batch_size: Rows in a batch, over all replicas.
+        task: `"multiclass"` for one-hot `y`, or `"multilabel"`.
+        balance: A class's share of a batch follows `prior ** (1 - balance)`: 0 is the
+            natural mix and 1 gives equal quotas. For multi-label data, the share of the
+            batch that is drawn by the rarity of a row's labels.
+        sample_weight: Your own weights, `(n,)` or of `y`'s shape. They are scaled to a
+            mean of 1 and multiply the sampler's.
+        seed: Makes the whole sequence of epochs repeatable.
+        input_context: In `strategy.distribute_datasets_from_function`, the context that
+            it passes. Each worker then reads only its own rows of each batch.
+    """
+    if isinstance(x, tf.data.Dataset):
+        raise TypeError(
+            "`x` is a tf.data.Dataset, which has no row numbers. Use `stratified_stream`."
+        )
+    batch_size = _arguments.integer("batch_size", batch_size, least=1)
+    balance = _arguments.number("balance", balance, least=0, most=1)
+    seed = shared_seed(seed, input_context)
+    y = y if sparse.issparse(y) else as_numeric_array("y", y)
+    strata = _read_strata(y, check_task(task))
+    num_rows = y.shape[0]
+    steps = math.ceil(num_rows / batch_size)
+    with tf.device("CPU"):
+        find = lookup("x", x, num_rows), lookup("y", y, num_rows)
+        own_weights = _own_weights(sample_weight, y.shape)
+        planner = LabelPlan if sparse.issparse(strata) else ClassPlan
+        plan = planner(strata, batch_size, balance, np.random.default_rng(seed))
+
+    def fetch(rows: Tensor, weights: Tensor) -> tuple[Any, Tensor, Tensor]:
+        if own_weights is not None:
+            own = tf.gather(own_weights, rows)
+            weights = own * (weights if own.shape.rank == 1 else weights[:, None])
+        return find[0](rows), find[1](rows), weights
+
+    def fixed(rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        shape = [None, batch_size]
+        return tf.ensure_shape(rows, shape), tf.ensure_shape(tf.cast(weights, tf.float32), shape)
+
+    return epochs(
+        lambda key: plan.epoch(key, steps).map(fixed).unbatch(),
+        fetch,
+        steps=steps,
+        batch_size=batch_size,
+        seed=seed,
+        input_context=input_context,
+    )
+
+
+def _read_strata(y: Any, task: Task | None) -> Any:
+    """Each row's class, or for a multi-label task a CSR matrix of its labels."""
+    if y.ndim not in (1, 2) or 0 in y.shape:
+        raise ValueError(
+            f"`y` must have shape (rows,) or (rows, columns), and not be empty. Received: shape "
+            f"{y.shape}. For labels of each pixel or time step, sample row numbers by a label "
+            "of the whole row, and look the rest up with `map`."
+        )
+    if y.ndim == 1 or (y.shape[1] == 1 and task != "multilabel"):
+        classes = (y.toarray() if sparse.issparse(y) else y).reshape(-1)
+        highest = 1 if task in ("binary", "multilabel") else np.inf
+        whole = np.isfinite(classes) & (classes == np.floor(classes.astype("float64")))
+        wanted = "0 or 1" if highest == 1 else "class indices from 0 up"
+        _require_labels(whole & (classes >= 0) & (classes <= highest), classes, wanted)
+        return classes
+    task = resolve_task(task, y.shape[1])
+    flags = sparse.csr_matrix(y if sparse.issparse(y) or y.itemsize != 2 else y.astype("float32"))
+    flags = flags.astype("float32")
+    flags.sum_duplicates()
+    flags.eliminate_zeros()
+    _require_labels(flags.data == 1, flags.data, "0 or 1")
+    if task == "multilabel":
+        return flags
+    ones = np.diff(flags.indptr)
+    _require_labels(ones == 1, ones, "exactly one 1 in each row, for task='multiclass'")
+    return flags.indices
+
+
+def _require_labels(holds: np.ndarray, values: np.ndarray, wanted: str) -> None:
+    if not holds.all():
+        raise ValueError(
+            f"`y` must hold {wanted}. Received: {values[~holds][0]}. Encode the labels that "
+            "way. Drop rows without a label, or give single labels a `sample_weight` of zero."
+        )
+
+
+def check_weights(sample_weight: Any, label_shape: tuple[int, ...]) -> np.ndarray:
+    weights = as_numeric_array("sample_weight", sample_weight).astype("float64")
+    if weights.shape not in (label_shape[:1], (label_shape[0], 1), label_shape):
+        raise ValueError(
+            f"`sample_weight` has shape {weights.shape}, but `y` has shape {label_shape}. "
+            "Pass one weight for each row, or for each label."
+        )
+    bad = ~np.isfinite(weights) | (weights < 0)
+    if bad.any():
+        raise ValueError(
+            f"`sample_weight` must be finite and not negative. Received: {weights[bad][0]}. "
+            "Use a weight of zero to leave a row out."
+        )
+    return weights.reshape(-1) if weights.size == len(weights) else weights
+
+
+def _own_weights(sample_weight: Any, label_shape: tuple[int, ...]) -> Tensor | None:
+    if sample_weight is None:
+        return None
+    weights = check_weights(sample_weight, label_shape)
+    return tf.constant(weights / (weights.mean() or 1), tf.float32)

@@ -1,0 +1,77 @@
+"""What both samplers do around an epoch: seed it, shard it and state its length."""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from keras_eum import _arguments
+from keras_eum._backend import Tensor, tf
+
+
+def shared_seed(seed: int | None, input_context: Any) -> int:
+    """The given seed, or a fresh one; among several workers, one that all arrive at."""
+    if seed is not None:
+        return _arguments.integer("seed", seed, least=0)
+    cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
+    pipelines = 1 if input_context is None else input_context.num_input_pipelines
+    if pipelines > 1 or sum(len(hosts) for hosts in cluster.values()) > 1:
+        return zlib.crc32(json.dumps(cluster, sort_keys=True).encode())
+    return secrets.randbits(62)
+
+
+def epochs(
+    one_epoch: Callable[[Tensor], Any],
+    fetch: Callable[..., Any],
+    *,
+    steps: int,
+    batch_size: int,
+    seed: int,
+    input_context: Any,
+) -> Any:
+    """`one_epoch(key)` with a new key on each pass. `fetch` sees this worker's rows only."""
+    batches = _epoch_keys(seed).take(1).flat_map(one_epoch)
+    policy = tf.data.experimental.AutoShardPolicy.DATA
+    if input_context is not None:
+        batches, local_replicas = _own_replicas(batches, batch_size, input_context)
+        steps *= local_replicas
+        policy = tf.data.experimental.AutoShardPolicy.OFF
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = policy
+    batches = batches.map(fetch).apply(tf.data.experimental.assert_cardinality(steps))
+    return batches.prefetch(2).with_options(options)
+
+
+def _epoch_keys(seed: int) -> Any:
+    # `Dataset.random` would mix in TensorFlow's global seed, which workers need not share.
+    spec = tf.TensorSpec([], tf.int64)
+    variant = tf.raw_ops.RandomDatasetV2(
+        seed=seed % 2**63,
+        seed2=1,
+        seed_generator=tf.raw_ops.DummySeedGenerator(),
+        rerandomize_each_iteration=True,
+        output_types=[spec.dtype],
+        output_shapes=[spec.shape],
+    )
+    return tf.data.experimental.from_variant(variant, spec)
+
+
+def _own_replicas(batches: Any, batch_size: int, context: Any) -> tuple[Any, int]:
+    """Of each global batch, the parts of this worker's replicas, one after another."""
+    replicas = context.num_replicas_in_sync
+    if batch_size % replicas or replicas % context.num_input_pipelines:
+        raise ValueError(
+            f"batch_size={batch_size} cannot be split evenly over {replicas} replicas on "
+            f"{context.num_input_pipelines} workers. Use a multiple of {replicas}."
+        )
+    local = replicas // context.num_input_pipelines
+    first = context.input_pipeline_id * local
+
+    def own(part: Tensor) -> Tensor:
+        return tf.stack(tf.split(part, replicas)[first : first + local])
+
+    return batches.map(lambda *batch: tf.nest.map_structure(own, batch)).unbatch(), local

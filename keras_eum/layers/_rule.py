@@ -1,0 +1,171 @@
+"""`DecisionRule`: a fixed map from probabilities to decisions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_eum._backend import Tensor
+from keras_eum._gains import Line, budget_of, select
+from keras_eum._tasks import Task, check_task, read_probabilities, shift_logits
+from keras_eum.layers._recording import Call, recorded
+
+_PRIME = 8191
+
+
+@keras.saving.register_keras_serializable(package="keras_eum")
+class DecisionRule(keras.layers.Layer):
+    """Probabilities in, 0/1 decisions of the same shape out. Pure, and float32 only.
+
+    Get one from `OMMA.freeze`, `decisions.tune_thresholds` or `decisions.frank_wolfe`.
+    The constructor's arguments only size a rule for loading.
+
+    A mixture of rules picks one for each row from a hash of its probabilities, so equal
+    rows always get equal decisions.
+    """
+
+    def __init__(
+        self,
+        *,
+        task: Task,
+        num_labels: int,
+        top_k: int | None = None,
+        from_logits: bool = False,
+        num_rules: int = 1,
+        full_matrix: bool = False,
+        shifted: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**{**kwargs, "dtype": "float32"})
+        check_task(task)
+        self.task, self.num_labels, self.top_k = task, num_labels, top_k
+        self.from_logits = from_logits
+        self.supports_masking = True
+        self._budget = budget_of(task, num_labels, top_k)
+        self._num_rules, self._full_matrix, self._shifted = num_rules, full_matrix, shifted
+        shape = (num_rules, num_labels)
+        self._slopes = self._constant("slopes", (*shape, num_labels) if full_matrix else shape)
+        self._offsets = self._constant("offsets", shape)
+        self._mixture = self._constant("mixture", (num_rules,))
+        self._shift = self._constant("shift", (num_labels,))
+        self.built = True
+
+    def thresholds(self) -> np.ndarray:
+        """The probability at which each label starts to be predicted."""
+        if self._budget is not None or self._num_rules > 1:
+            raise ValueError(
+                "This rule has no thresholds: it ranks each row's labels, or mixes several "
+                "rules. Call it on probabilities to see its decisions."
+            )
+        return break_even(Line(self._slopes.numpy()[0], self._offsets.numpy()[0]))
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape["probabilities"] if isinstance(input_shape, Mapping) else input_shape
+
+    def call(self, inputs: Any) -> Tensor:
+        if isinstance(inputs, Mapping):
+            raise TypeError(
+                "A DecisionRule takes a probability for every label. Received: a dict of "
+                "candidates. Scatter them into columns, or call the OMMA layer itself."
+            )
+        p, valid = read_probabilities(
+            "inputs", inputs, self.task, self.num_labels, from_logits=self.from_logits
+        )
+        slopes, offsets = self._slopes[0], self._offsets[0]
+        if self._num_rules > 1:
+            picks = ops.sum(ops.cast(_hash(p)[:, None] >= ops.cumsum(self._mixture), "int32"), -1)
+            picks = ops.minimum(picks, self._num_rules - 1)
+            slopes, offsets = ops.take(self._slopes, picks, 0), ops.take(self._offsets, picks, 0)
+        if self._shifted:
+            p = shift_logits(p, self._shift, self.task)
+        decisions = select(
+            Line(slopes, None if self._full_matrix else offsets).gains(p), self._budget
+        )
+        decisions = ops.reshape(ops.where(valid, decisions, float("nan")), ops.shape(inputs))
+        return recorded(Call(self, inputs, None, decisions))
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "task": self.task,
+            "num_labels": self.num_labels,
+            "top_k": self.top_k,
+            "from_logits": self.from_logits,
+            "num_rules": self._num_rules,
+            "full_matrix": self._full_matrix,
+            "shifted": self._shifted,
+        }
+
+    def _constant(self, name: str, shape: tuple[int, ...]) -> Any:
+        return self.add_weight(shape=shape, initializer="zeros", trainable=False, name=name)
+
+
+def make_rule(
+    lines: Sequence[Line],
+    task: Task,
+    top_k: int | None = None,
+    *,
+    mixture: Any = (1.0,),
+    shift: np.ndarray | None = None,
+    from_logits: bool = False,
+) -> DecisionRule:
+    """A rule from float64 lines, on probabilities whose logits `shift` is added to."""
+    num_labels = lines[0].slope.shape[-1]
+    full_matrix = lines[0].offset is None
+    alone = budget_of(task, num_labels, top_k) is None
+    stored = [_as_threshold(line, shift) if alone else _rescaled(line) for line in lines]
+    rule = DecisionRule(
+        task=task,
+        num_labels=num_labels,
+        top_k=top_k,
+        from_logits=from_logits,
+        num_rules=len(lines),
+        full_matrix=full_matrix,
+        shifted=shift is not None and not alone,
+    )
+    slopes, offsets = (np.stack(part) for part in zip(*stored, strict=True))
+    weights = [slopes, offsets, mixture, np.zeros(num_labels) if shift is None else shift]
+    rule.set_weights([np.asarray(part, "float32") for part in weights])
+    return rule
+
+
+def break_even(line: Line, shift: np.ndarray | None = None) -> np.ndarray:
+    """The probability, before `shift`, at which each gain is zero."""
+    slope, offset = np.asarray(line.slope, "float64"), np.asarray(line.offset, "float64")
+    level = np.where(offset >= 0, 0.0, 2.0)
+    np.divide(-offset, slope, out=level, where=slope != 0)
+    level = np.clip(level, -1, 2)
+    if shift is not None:
+        inside = np.clip(level, 0, 1)
+        odds = inside * np.exp(-shift)
+        level = np.where(level == inside, odds / (odds + 1 - inside), level)
+    return level
+
+
+def _as_threshold(line: Line, shift: np.ndarray | None) -> Line:
+    """`±(p - t)`, with `t` rounded so that no float32 probability changes sides."""
+    sign = np.where(np.asarray(line.slope) < 0, -1.0, 1.0)
+    level = sign * break_even(line, shift)
+    rounded = level.astype("float32")
+    rounded = np.where(rounded < level, np.nextafter(rounded, np.float32(np.inf)), rounded)
+    # Processors flush subnormal numbers to zero, which would let p = 0 through.
+    return Line(sign, -np.where(level > 0, np.maximum(rounded, np.finfo("float32").tiny), rounded))
+
+
+def _rescaled(line: Line) -> Line:
+    slope = np.asarray(line.slope)
+    offset = np.zeros(slope.shape[-1]) if line.offset is None else np.asarray(line.offset)
+    scale = max(np.abs(slope).max(), np.abs(offset).max()) or 1.0
+    return Line(slope / scale, offset / scale)
+
+
+def _hash(probabilities: Tensor) -> Tensor:
+    """A number in [0, 1) for each row, in integers so that every device agrees."""
+    digits = ops.cast(probabilities * 2.0**30, "int32") % _PRIME
+    salts = np.arange(1, probabilities.shape[-1] + 1) ** 2 * 2654435761 % (_PRIME - 1) + 1
+    mixed = ops.sum(digits * salts.astype("int32") % _PRIME, axis=-1) % _PRIME
+    return ops.cast(mixed, "float32") / _PRIME

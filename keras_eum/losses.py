@@ -1,0 +1,131 @@
+"""Train on a utility."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_eum import _arguments, _backend, _surrogates, utilities
+from keras_eum._backend import Tensor, dtype_of
+from keras_eum._confusion import Counts, count, to_shares, total_weight
+from keras_eum._gains import Objective
+from keras_eum._tasks import Rows, Task, activate, check_task, read_rows
+from keras_eum.utilities._lookup import UtilityLike
+
+__all__ = ["UtilityLoss"]
+
+
+@keras.saving.register_keras_serializable(package="keras_eum")
+class UtilityLoss(keras.losses.Loss):
+    """One minus the utility of a batch's soft confusion counts.
+
+    Sample weights and masks enter the counts, and under `tf.distribute` the counts are
+    those of the global batch. Each replica returns its equal part of the loss, so a
+    custom loop must not divide again. For a `Constrained` utility the value includes a
+    quadratic penalty. Bad labels raise; under XLA, which cannot, the loss is NaN and
+    the batch gives no gradient.
+
+    Args:
+        utility: A name, a `Utility`, or a function of a `Confusion`.
+        task: `"binary"`, `"multiclass"` or `"multilabel"`. Needed only where the labels
+            have the shape of the outputs, with several columns.
+        from_logits: Whether the outputs are logits.
+        ignore_class: A label value to leave out, such as 255 or -1.
+        gradient: `"log"` descends cross-entropy with the utility's prices as costs.
+            `"exact"` differentiates the utility itself, as the EUM paper does.
+        name: The name of the loss.
+    """
+
+    def __init__(
+        self,
+        utility: UtilityLike,
+        *,
+        task: Task | None = None,
+        from_logits: bool = False,
+        ignore_class: int | None = None,
+        gradient: str = "log",
+        name: str | None = None,
+    ) -> None:
+        self.utility = utilities.get(utility)
+        super().__init__(name=name or f"{self.utility.name}_loss", dtype="float32")
+        self.task = check_task(task)
+        self.from_logits = bool(from_logits)
+        self.ignore_class = _arguments.optional_integer("ignore_class", ignore_class)
+        self.gradient = _arguments.one_of("gradient", gradient, ("log", "exact"))
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
+        # The base class would weight the finished scalar, and cast the labels.
+        return self._compute(y_true, y_pred, sample_weight)
+
+    def call(self, y_true: Any, y_pred: Any) -> Tensor:
+        return self._compute(y_true, y_pred, None)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "utility": self.utility._serialize(),
+            "task": self.task,
+            "from_logits": self.from_logits,
+            "ignore_class": self.ignore_class,
+            "gradient": self.gradient,
+            "name": self.name,
+        }
+
+    def _compute(
+        self,
+        y_true: Any,
+        y_pred: Any,
+        sample_weight: Any,
+        price_at: Callable[[Counts], Counts] | None = None,
+    ) -> Tensor:
+        """The loss. `price_at` maps the batch's counts to those that set the prices."""
+        rows = read_rows(
+            y_true,
+            y_pred,
+            sample_weight,
+            task=self.task,
+            from_logits=self.from_logits,
+            ignore_class=self.ignore_class,
+        )
+        objective = Objective(self.utility, rows.task, rows.num_labels)
+        probabilities = activate(rows.outputs, rows.task) if self.from_logits else rows.outputs
+        local = count(rows.labels, probabilities, rows.weights, full_matrix=objective.full_matrix)
+        invalid = ops.cast(~(rows.valid & self._sums_to_one(rows)), dtype_of(probabilities))
+        *summed, invalid = _backend.sum_over_replicas([*map(ops.stop_gradient, local), invalid])
+        counts = tuple(ops.where(invalid > 0, 0.0, part) for part in summed)
+
+        shares = to_shares(counts)
+        priced = shares if price_at is None else to_shares(price_at(counts))
+        if self.gradient == "log":
+            priced = _surrogates.smoothed(priced)
+        total = ops.reshape(total_weight(counts), ())
+        per_weight = ops.where(total > 0, 1 / total, 0.0)
+        prices = tuple(ops.stop_gradient(price * per_weight) for price in objective.prices(priced))
+        if self.gradient == "log":
+            logs = _surrogates.log_probabilities(rows, y_pred, self.from_logits)
+            surrogate = _surrogates.log(rows, prices, *logs)
+        else:
+            surrogate = _surrogates.exact(local, prices)
+
+        utility = (
+            objective.smooth_value(shares) if objective.constrained else objective.value(counts)
+        )
+        value = ops.where(invalid > 0, float("nan"), 1 - utility) / _backend.replica_count()
+        return _with_gradient_of(surrogate, ops.stop_gradient(value))
+
+    def _sums_to_one(self, rows: Rows) -> Any:
+        if rows.task != "multiclass" or self.from_logits:
+            return True
+        sums = ops.sum(rows.outputs, axis=-1, keepdims=True)
+        return _backend.require(
+            (ops.abs(sums - 1) < 0.05) | (rows.weights == 0),
+            sums,
+            "Each row of a multi-class `y_pred` must sum to 1",
+            "End the model with a softmax, or pass from_logits=True for logits.",
+        )
+
+
+def _with_gradient_of(surrogate: Tensor, value: Tensor) -> Tensor:
+    return value + (surrogate - ops.stop_gradient(surrogate))

@@ -1,0 +1,165 @@
+"""Plots. Each draws on `ax`, or on a new figure, and returns the axes. Needs matplotlib."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from keras_eum import _arguments
+from keras_eum._confusion import to_confusion, to_shares
+from keras_eum._tasks import Task, as_numeric_array, check_task, read_rows
+from keras_eum.decisions._problem import Problem
+from keras_eum.decisions._sweeps import LabelSweeps
+from keras_eum.layers import OMMA
+from keras_eum.utilities._lookup import UtilityLike
+
+__all__ = ["reliability_diagram", "stream_history", "utility_curve"]
+
+_MOST_THRESHOLD_LINES = 8
+
+
+def utility_curve(
+    utility: UtilityLike,
+    y_true: Any,
+    probabilities: Any,
+    *,
+    task: Task | None = None,
+    threshold: float | None = None,
+    sample_weight: Any = None,
+    ax: Any = None,
+) -> Any:
+    """The utility against the threshold, with the chosen point marked.
+
+    That point is `threshold`, or else the best one on these rows. Several labels share the
+    threshold. A `Constrained` utility shows each of its parts, and each bound.
+    """
+    problem = Problem(
+        utility, y_true, probabilities, task=task, sample_weight=sample_weight, ignore_class=None
+    )
+    objective = problem.objective
+    if objective.task == "multiclass":
+        raise ValueError(
+            "task='multiclass' takes an argmax and has no threshold. Plot one class against "
+            "the rest: `y_true == j` and `probabilities[:, j]`."
+        )
+    sweeps = LabelSweeps(problem)
+    if threshold is None:
+        best = sweeps.shared()
+        threshold = float((sweeps.ascend(best) if len(best) == 1 else best)[0])
+    else:
+        threshold = _arguments.number("threshold", threshold, least=0, most=1)
+    grid = np.union1d(np.linspace(0, 1, 401), [threshold])
+    confusion = to_confusion(to_shares(tuple(sweeps.counts_at_each(grid))), objective.task)
+    ax = _axes(ax)
+    constrained = objective.constrained
+    main = constrained._objective if constrained else objective.utility
+    values = np.asarray(main(confusion))
+    ax.plot(grid, values, label=main.name)
+    for limit in constrained._limits if constrained else ():
+        label = f"{limit.utility.name} ({'≥' if limit.is_floor else '≤'} {limit.bound:g})"
+        (line,) = ax.plot(grid, np.asarray(limit.utility(confusion)), label=label)
+        ax.axhline(limit.bound, color=line.get_color(), linestyle=":", linewidth=1)
+    chosen = values[np.searchsorted(grid, threshold)]
+    ax.axvline(threshold, color="gray", linestyle="--", linewidth=1)
+    ax.plot(threshold, chosen, "ko", label=f"{chosen:.3f} at threshold {threshold:.3g}")
+    ax.set(xlabel="Threshold", ylabel="Utility")
+    ax.legend()
+    return ax
+
+
+def reliability_diagram(
+    y_true: Any,
+    probabilities: Any,
+    *,
+    task: Task | None = None,
+    n_bins: int = 10,
+    sample_weight: Any = None,
+    name: str = "model",
+    ax: Any = None,
+) -> Any:
+    """How often a label was true against its predicted probability, over all columns.
+
+    Bins have equal width, and bars show 95% intervals. Call it twice on one `ax`, with two
+    names, to compare before and after `Calibration`.
+    """
+    n_bins = _arguments.integer("n_bins", n_bins, least=1)
+    rows = read_rows(
+        y_true, probabilities, sample_weight, task=check_task(task), name="probabilities"
+    )
+    p, y, w = (
+        part.ravel() for part in np.broadcast_arrays(rows.outputs, rows.labels, rows.weights)
+    )
+    bins = np.searchsorted(np.linspace(0, 1, n_bins + 1)[1:-1], p)
+    sums = np.array([np.bincount(bins, w * part, n_bins) for part in (1, p, y, w)])
+    total, predicted, observed, squares = sums[:, sums[0] > 0]
+    rate, size = observed / total, total**2 / squares
+    # Wilson's interval, which stays honest in a bin of few rows.
+    centre = (rate * size + 1.92) / (size + 3.84)
+    half = 1.96 * np.sqrt(rate * (1 - rate) * size + 0.96) / (size + 3.84)
+    ax = _axes(ax)
+    if "perfectly calibrated" not in ax.get_legend_handles_labels()[1]:
+        ax.plot([0, 1], [0, 1], "k:", label="perfectly calibrated")
+    (line,) = ax.plot(predicted / total, rate, "o-", label=name)
+    ax.vlines(predicted / total, centre - half, centre + half, color=line.get_color(), alpha=0.4)
+    ax.set(xlabel="Mean predicted probability", ylabel="Share of positives")
+    ax.legend(loc="upper left")
+    return ax
+
+
+def stream_history(
+    omma: OMMA, probabilities: Any, y_true: Any, *, n_points: int = 100, ax: Any = None
+) -> Any:
+    """The running utility and the thresholds as a copy of `omma` replays a stream.
+
+    `omma` itself does not change. Many labels show their thresholds' median and 10 to 90%
+    band. Under a budget there are no thresholds to show.
+    """
+    n_points = _arguments.integer("n_points", n_points, least=1)
+    p, y = as_numeric_array("probabilities", probabilities), as_numeric_array("y_true", y_true)
+    if len(p) != len(y) or len(p) == 0:
+        raise ValueError(
+            f"`probabilities` has {len(p)} rows and `y_true` has {len(y)}. Pass the same rows "
+            "of each, at least one."
+        )
+    copy = type(omma)(omma.utility, **omma._options())
+    if omma.built:
+        copy.set_state(omma.get_state())
+    ends = np.unique(np.linspace(0, len(p), n_points + 1).astype(int))
+    values, thresholds = [], []
+    for start, end in pairwise(ends):
+        copy.replay(p[start:end], y[start:end])
+        served = copy._served()
+        objective = served.engine.objective
+        parts = objective.constrained._parts if objective.constrained else [objective.utility]
+        confusion = to_confusion(to_shares(served.state().labelled), objective.task)
+        values.append([float(part(confusion)) for part in parts])
+        if objective.budget is None:
+            thresholds.append(copy.thresholds().clip(0, 1))
+    ax, seen = _axes(ax), ends[1:]
+    for part, series in zip(parts, np.transpose(values), strict=True):
+        ax.plot(seen, series, linewidth=2, label=f"running {part.name}")
+    if thresholds and objective.num_labels > _MOST_THRESHOLD_LINES:
+        low, median, high = np.percentile(thresholds, [10, 50, 90], axis=1)
+        (line,) = ax.plot(seen, median, "--", label="thresholds: median, and 10 to 90%")
+        ax.fill_between(seen, low, high, color=line.get_color(), alpha=0.2)
+    else:
+        for label, series in enumerate(np.transpose(thresholds)):
+            name = "threshold" if objective.num_labels == 1 else f"threshold of label {label}"
+            ax.plot(seen, series, "--", linewidth=1, label=name)
+    ax.set(xlabel="Rows seen", ylabel="Utility and threshold" if thresholds else "Utility")
+    ax.legend()
+    return ax
+
+
+def _axes(ax: Any) -> Any:
+    if ax is not None:
+        return ax
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError(
+            "Plots need matplotlib. Install keras-eum with its `plots` extra."
+        ) from error
+    return pyplot.subplots()[1]

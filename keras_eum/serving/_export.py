@@ -1,0 +1,202 @@
+"""`export_saved_model` and its signatures."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_eum import _arguments
+from keras_eum._backend import Tensor, require_tensorflow, tf
+from keras_eum._online import service
+from keras_eum._online.requests import Request
+from keras_eum._online.state import State
+from keras_eum._tasks import read_probabilities, resolve_task
+from keras_eum.layers import OMMA
+from keras_eum.layers._recording import Call, recording
+from keras_eum.serving import _inputs
+
+Named = dict[str, Tensor]
+
+
+def export_saved_model(
+    model: keras.layers.Layer,
+    path: str | os.PathLike[str],
+    *,
+    state: str = "internal",
+    jit_compile: bool = False,
+    input_signature: Any = None,
+) -> None:
+    """Writes a SavedModel that needs only TensorFlow, and whose OMMA layer keeps adapting.
+
+    `serving_default` changes nothing, and returns `probabilities` and, if the model ends
+    in `OMMA` or a `DecisionRule`, `decisions`. With OMMA there are also `decide`,
+    `feedback`, `get_state`, `set_state` and `reset`; see `saved_models/README.md`.
+
+    Args:
+        model: A Keras model, or a decision layer alone.
+        path: The folder to write.
+        state: `"internal"` keeps OMMA's state in the SavedModel. With `"external"` nothing
+            in it changes: `decide` and `feedback` take `state`, and return the next one.
+        jit_compile: Runs `decide` with XLA, which the server must then support.
+        input_signature: `tf.TensorSpec`s in the structure of the model's inputs, for a
+            subclassed model.
+    """
+    require_tensorflow("export_saved_model")
+    _arguments.one_of("state", state, ("internal", "external"))
+    if not isinstance(model, keras.layers.Layer):
+        raise TypeError(f"`model` must be a Keras model or layer. Received: model={model!r}.")
+    export = _Export(model, _inputs.input_specs(model, input_signature))
+    signatures = {"serving_default": export.serving_default}
+    if isinstance(export.layer, OMMA):
+        signatures |= _Adapting(export, external=state == "external", xla=jit_compile).signatures()
+    archive = keras.export.ExportArchive()
+    for stage in _inputs.stages(model):
+        archive.track(stage)
+    for name, function in signatures.items():
+        archive.add_endpoint(name, function)
+    archive.write_out(os.fspath(path), verbose=False)
+
+
+def _signature(function: Callable[[Named], Named], specs: Named) -> Any:
+    """A traced function of named tensors."""
+
+    def positional(*values: Tensor) -> Named:
+        # A loaded signature checks dtypes, but lets any shape through.
+        checked = (
+            tf.ensure_shape(v, specs[k].shape, f"shape_of_{k}")
+            for k, v in zip(specs, values, strict=True)
+        )
+        return function(dict(zip(specs, checked, strict=True)))
+
+    named = [tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in specs.items()]
+    traced = tf.function(positional, input_signature=named, autograph=False)
+    traced.get_concrete_function()
+    return traced
+
+
+class _Export:
+    """The model's forward pass, split at its decision layer."""
+
+    def __init__(self, model: Any, specs: Any) -> None:
+        self._model, self._structure = model, specs
+        self.specs = {spec.name: spec for spec in tf.nest.flatten(specs)}
+        self.layer: Any = None
+        self.masked = False
+        self.serving_default = _signature(lambda inputs: self.forward(inputs)[0], self.specs)
+
+    def forward(self, inputs: Named) -> tuple[Named, Call | None]:
+        outputs = tf.nest.map_structure(lambda spec: inputs[spec.name], self._structure)
+        with recording() as calls:
+            for stage in _inputs.stages(self._model):
+                outputs = stage(outputs, training=False)
+        flat = tf.nest.flatten(outputs)
+        # Keras also calls a layer on placeholders while it builds a model.
+        calls = [call for call in calls if getattr(call.decisions, "graph", None) is flat[0].graph]
+        if not calls:
+            if isinstance(outputs, dict):
+                return outputs, None
+            names = (
+                ["probabilities"] if len(flat) == 1 else [f"output_{i}" for i in range(len(flat))]
+            )
+            return dict(zip(names, flat, strict=True)), None
+        if len(calls) > 1 or not any(one is calls[0].decisions for one in flat):
+            raise ValueError(
+                "`model` must have one decision layer, whose decisions are an output. Received: "
+                f"{[call.layer.name for call in calls]}. Export each decision head by itself."
+            )
+        (call,) = calls
+        layer = self.layer = call.layer
+        self.masked = call.mask is not None
+        given = (
+            dict(call.inputs) if isinstance(call.inputs, dict) else {"probabilities": call.inputs}
+        )
+        task, raw = resolve_task(layer.task, layer.num_labels), given["probabilities"]
+        p, _ = read_probabilities("probabilities", raw, task, None, from_logits=layer.from_logits)
+        given["probabilities"] = tf.reshape(p, tf.shape(raw))
+        others = (
+            {k: v for k, v in outputs.items() if v is not call.decisions}
+            if isinstance(outputs, dict)
+            else {}
+        )
+        masks = {"mask": call.mask} if self.masked else {}
+        return {**others, **given, **masks, "decisions": call.decisions}, call
+
+
+class _Adapting:
+    """The signatures that read and change OMMA's state."""
+
+    def __init__(self, export: _Export, *, external: bool, xla: bool) -> None:
+        self._export, self._external, self._xla = export, external, xla
+        omma = export.layer
+        # Signatures exchange probabilities, even where the layer takes logits.
+        self._engine = omma._engine(omma.num_labels, from_logits=False)
+        self._service = service.Service(self._engine, omma._state)
+        self._exported = omma.get_state()
+
+    def signatures(self) -> dict[str, Any]:
+        state = {"state": tf.TensorSpec([self._engine.layout.size], tf.float64)}
+        carried = state if self._external else {}
+        if carried.keys() & self._export.specs.keys():
+            raise ValueError(
+                "`model` has an input named 'state', which state='external' needs. Rename it."
+            )
+        decide = _signature(self._decide, self._export.specs | carried)
+        returned = decide.get_concrete_function().structured_outputs
+        names = "probabilities", "decisions", "indices", "receipt", "mask"
+        echoed = {
+            name: tf.TensorSpec.from_tensor(returned[name]) for name in names if name in returned
+        }
+        return {
+            "decide": decide,
+            "feedback": _signature(
+                self._feedback, {"labels": self._labels_spec(echoed), **echoed, **carried}
+            ),
+            "get_state": _signature(
+                lambda _: {"state": self._engine.layout.pack(self._service.state())}, {}
+            ),
+            "set_state": _signature(lambda given: self._overwrite(given["state"]), state),
+            "reset": _signature(lambda _: self._overwrite(tf.constant(self._exported)), {}),
+        }
+
+    def _labels_spec(self, echoed: Named) -> Any:
+        shape = echoed["probabilities"].shape
+        if self._engine.objective.task == "multiclass":
+            shape = shape[:-1]
+        elif "indices" in echoed:
+            shape = shape[:-1].concatenate([None])
+        return tf.TensorSpec(shape, tf.float32)
+
+    def _decide(self, inputs: Named) -> Named:
+        outputs, _ = self._export.forward(inputs)
+        request = {name: outputs[name] for name in ("probabilities", "indices") if name in outputs}
+        decide = service.advancing(
+            self._engine, xla=self._xla, with_receipt=self._engine.needs_receipt
+        )
+        return outputs | self._apply(decide, request, outputs.get("mask"), inputs)
+
+    def _feedback(self, inputs: Named) -> Named:
+        def feedback(state: State, request: Request, mask: Tensor | None) -> tuple[Named, State]:
+            _, after = service.feeding_back(self._engine)(state, request, mask)
+            return {"utility": self._engine.utility(after)}, after
+
+        request = {k: v for k, v in inputs.items() if k not in ("labels", "state", "mask")}
+        return self._apply(
+            feedback, {**request, "y_true": inputs["labels"]}, inputs.get("mask"), inputs
+        )
+
+    def _apply(
+        self, operation: service.Operation, request: Request, mask: Tensor | None, inputs: Named
+    ) -> Named:
+        if not self._external:
+            return self._service.apply(operation, request, mask)
+        layout = self._engine.layout
+        outputs, after = operation(layout.unpack(inputs["state"], "state"), request, mask)
+        return {**outputs, "state": layout.pack(after)}
+
+    def _overwrite(self, vector: Tensor) -> Named:
+        layout = self._engine.layout
+        vector = layout.pack(layout.unpack(vector, "state"))
+        return {"state": vector if self._external else self._service.overwrite(vector)}

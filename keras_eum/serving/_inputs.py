@@ -1,0 +1,65 @@
+"""Finds a model's named inputs, and the stages to pass them through."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import keras
+
+from keras_eum._backend import tf
+from keras_eum._models import EUMModel
+
+_AUTOMATIC_NAME = re.compile(r"(keras_tensor|input_layer)(_\d+)?")
+
+
+def input_specs(model: Any, given: Any) -> Any:
+    """Named `tf.TensorSpec`s, in the structure that the model is called with."""
+    found = _find_inputs(model) if given is None else given
+    if found is None:
+        raise ValueError(
+            f"The inputs of `model` {model.name!r} are unknown. Start it with `keras.Input`, "
+            "or pass `input_signature=tf.TensorSpec(...)`."
+        )
+    flat = tf.nest.flatten(found)
+    if isinstance(found, dict) and len(found) == len(flat):
+        names = sorted(found)
+    else:
+        fallbacks = ["inputs"] if len(flat) == 1 else [f"inputs_{i}" for i in range(len(flat))]
+        names = [
+            one.name if _is_chosen(one.name) else name
+            for one, name in zip(flat, fallbacks, strict=True)
+        ]
+    specs = [
+        tf.TensorSpec(one.shape, one.dtype, name) for one, name in zip(flat, names, strict=True)
+    ]
+    if isinstance(found, list | tuple) and len(found) == 1:
+        return specs[0]
+    return tf.nest.pack_sequence_as(found, specs)
+
+
+def stages(model: Any) -> list[Any]:
+    """A Sequential's layers: its own input may be a float32 guess at its first model's."""
+    if not isinstance(model, keras.Sequential):
+        return [model]
+    return [stage for layer in model.layers for stage in stages(layer)]
+
+
+def _is_chosen(name: str | None) -> bool:
+    return bool(name) and not _AUTOMATIC_NAME.fullmatch(str(name))
+
+
+def _find_inputs(model: Any) -> Any:
+    if isinstance(model, EUMModel):
+        return _find_inputs(model.network)
+    if not isinstance(model, keras.Model):
+        width = getattr(model, "num_labels", None)
+        name = "logits" if getattr(model, "from_logits", False) else "probabilities"
+        return None if width is None else tf.TensorSpec([None, width], tf.float32, name)
+    if not isinstance(model, keras.Sequential):
+        return getattr(model, "input", None)
+    own = getattr(model, "inputs", None)
+    if own and (_is_chosen(own[0].name) or not isinstance(model.layers[0], keras.Model)):
+        return own
+    inner = _find_inputs(model.layers[0]) if model.layers else None
+    return own if inner is None else inner

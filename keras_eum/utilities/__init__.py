@@ -1,0 +1,13 @@
+"""Utilities: differentiable functions of a confusion matrix, where higher is better.
+
+Wherever one is taken, pass a string such as `"f1_macro"`, a `Utility`, or a function of
+a `Confusion`.
+"""
+
+from keras_eum._confusion import Confusion
+from keras_eum.utilities._averaged import FBeta
+from keras_eum.utilities._base import Utility
+from keras_eum.utilities._constrained import Constrained
+from keras_eum.utilities._lookup import get
+
+__all__ = ["Confusion", "Constrained", "FBeta", "Utility", "get"]

@@ -1,0 +1,139 @@
+"""The `Utility` base class, and the adapter for a user's own function."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_eum._backend import Tensor, dtype_of
+from keras_eum._confusion import Confusion, Counts, MatrixNotBuilt, to_confusion, to_counts
+from keras_eum._tasks import Task
+
+
+class Utility:
+    """A differentiable function of a `Confusion`, where higher is better.
+
+    Call it on a `Confusion` to get one value for each index of the leading axes.
+
+    A plain function is enough for most needs. Subclass for a utility with parameters:
+    write `compute` and `get_config`, and register the class with
+    `keras.saving.register_keras_serializable`.
+    """
+
+    # Built-in formulas take leading axes, need no probing and ignore the counts' scale.
+    _built_in = False
+    _lowest: float | None = None
+    _maximize = True
+
+    @property
+    def name(self) -> str:
+        """What a metric of this utility is called in the logs."""
+        return self.__dict__.get("_name") or type(self).__name__.lower()
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._name = name
+
+    def compute(self, confusion: Confusion) -> Tensor:
+        """The scalar value of one confusion, written with operators and `keras.ops`."""
+        raise NotImplementedError(f"{type(self).__name__} must define `compute(confusion)`.")
+
+    def get_config(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        return {}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Utility:
+        return cls(**config)
+
+    def __call__(self, confusion: Confusion) -> Tensor:
+        self._check(confusion.task, confusion.tp.shape[-1], None)
+        if self._built_in:
+            return self.compute(confusion)
+        counts, leading = to_counts(confusion), ops.shape(confusion.tp)[:-1]
+        if not leading:
+            return self._compute_one(counts, confusion.task)
+        # A user's `ops.sum(x)` would mix the leading axes, so it is never shown any.
+        flat = [ops.reshape(part, (-1, *part.shape[len(leading) :])) for part in counts]
+        values = ops.vectorized_map(lambda one: self._compute_one(one, confusion.task), flat)
+        return ops.reshape(values, leading)
+
+    def __repr__(self) -> str:
+        return f"<Utility {self.name}>"
+
+    def _compute_one(self, counts: Counts, task: Task) -> Tensor:
+        dtype = dtype_of(counts[0])
+        try:
+            value = self.compute(to_confusion(tuple(counts), task))
+        except MatrixNotBuilt:
+            raise
+        except Exception:
+            if dtype == "float32":
+                raise
+            # The function may hold float32 tensors, which TensorFlow will not promote.
+            narrow = tuple(ops.cast(part, "float32") for part in counts)
+            value = self.compute(to_confusion(narrow, task))
+        value = ops.cast(value, dtype)
+        if any(size != 1 for size in value.shape):
+            raise ValueError(
+                f"`utility` {self.name!r} must return one number. Received: shape "
+                f"{tuple(value.shape)}. Average over the labels, with `keras.ops.mean`."
+            )
+        return ops.reshape(value, ())
+
+    def _smooth(self, confusion: Confusion) -> Tensor:
+        """The form that prices come from: the value itself, unless it has a kink."""
+        return self(confusion)
+
+    def _check(self, task: Task, num_labels: int, top_k: int | None) -> None:
+        """Raises if the utility has no meaning for this task."""
+
+    def _needs_matrix(self, num_labels: int) -> bool:
+        """Whether a multi-class task must keep the full matrix, found by trying without."""
+        if self._built_in:
+            return False
+        try:
+            self._compute_one((ops.full((num_labels,), 0.25),) * 4, "multiclass")
+        except MatrixNotBuilt:
+            return True
+        return False
+
+    def _serialize(self) -> Any:
+        takes = inspect.signature(type(self)).parameters
+        if takes and type(self).get_config is Utility.get_config:
+            raise ValueError(
+                f"`utility` {type(self).__name__} cannot be saved without its arguments "
+                f"{list(takes)}. Define `get_config` to return them."
+            )
+        return keras.saving.serialize_keras_object(self)
+
+    def _undefined(self, where: str, remedy: str) -> ValueError:
+        return ValueError(f"utility={self.name!r} is not defined for {where}. {remedy}")
+
+
+class FunctionUtility(Utility):
+    def __init__(self, function: Callable[[Confusion], Tensor]) -> None:
+        self.function = function
+        name = getattr(function, "__name__", "")
+        self.name = name if name.isidentifier() else "utility"
+
+    def compute(self, confusion: Confusion) -> Tensor:
+        return self.function(confusion)
+
+    def _serialize(self) -> Any:
+        function = self.function
+        if not inspect.isfunction(function) or function.__name__ == "<lambda>":
+            kind = "a lambda or an unnamed callable, which would not load again"
+        elif function.__closure__:
+            kind = "a closure, which would load as the latest closure of its name"
+        else:
+            return keras.saving.serialize_keras_object(function)
+        raise ValueError(
+            f"`utility` cannot be saved: {function!r} is {kind}. Use a top-level function, or "
+            "a `Utility` subclass with `get_config`, and decorate it with "
+            "`@keras.saving.register_keras_serializable()`."
+        )

@@ -1,0 +1,136 @@
+"""A utility under floors and caps on other utilities."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from keras_eum import _arguments
+from keras_eum._backend import Tensor, dtype_of
+from keras_eum._confusion import Confusion
+from keras_eum._tasks import Task
+from keras_eum.utilities._base import Utility
+from keras_eum.utilities._lookup import UtilityLike, get
+
+Bounds = Mapping[Any, float] | Iterable[tuple[UtilityLike, float]]
+
+# Below any value that a user's utility can be expected to take.
+_UNKNOWN_FLOOR = -1e12
+# The weight of the squared violations, in units of `Limit.scale`.
+STIFFNESS = 2.0
+
+
+class Limit(NamedTuple):
+    utility: Utility
+    bound: float
+    is_floor: bool
+
+    @property
+    def scale(self) -> float:
+        """The room that the bound leaves, so a cap of 2% is as stiff as a floor of 90%."""
+        room = min(self.bound, 1 - self.bound) if 0 <= self.bound <= 1 else abs(self.bound)
+        return room or 0.01
+
+    def shortfall(self, value: Tensor) -> Tensor:
+        """Positive where the bound is broken."""
+        return self.bound - value if self.is_floor else value - self.bound
+
+    def excess(self, value: Tensor) -> Tensor:
+        """The shortfall, or zero where the bound holds up to rounding."""
+        rounding = 1e-12 if dtype_of(value) == "float64" else 3e-7
+        missing = self.shortfall(value)
+        within = missing <= rounding * max(1, abs(self.bound))
+        return ops.where(within, ops.zeros_like(missing), missing)
+
+
+@keras.saving.register_keras_serializable(package="keras_eum")
+class Constrained(Utility):
+    """The best `utility` among classifiers that keep other utilities within bounds.
+
+    Where every bound holds, its value is that of `utility`. Elsewhere it is below any
+    feasible value, and lower the further off: -1 minus the total shortfall for a built-in
+    objective, and around -1e12 for a user's own, whose range is unknown.
+
+    Args:
+        utility: What to maximize.
+        at_least: Floors, as `{"recall": 0.9}` or as `(utility, bound)` pairs.
+        at_most: Caps, in the same forms.
+    """
+
+    def __init__(
+        self, utility: UtilityLike, *, at_least: Bounds | None = None, at_most: Bounds | None = None
+    ) -> None:
+        self._objective = get(utility)
+        self._limits = _limits("at_least", at_least) + _limits("at_most", at_most)
+        if not self._limits:
+            raise ValueError(
+                f"Constrained needs a bound. Received: at_least={at_least!r}, "
+                f"at_most={at_most!r}. Pass one, such as at_least={{'recall': 0.9}}."
+            )
+        if isinstance(self._objective, Constrained):
+            self._limits += self._objective._limits
+            self._objective = self._objective._objective
+        self._parts: list[Utility] = [self._objective, *(limit.utility for limit in self._limits)]
+        self._built_in = all(part._built_in for part in self._parts)
+        self.name = f"constrained_{self._objective.name}"
+
+    def compute(self, confusion: Confusion) -> Tensor:
+        return self._rank([part(confusion) for part in self._parts])
+
+    def get_config(self) -> dict[str, Any]:
+        config = {"utility": self._objective._serialize(), "at_least": [], "at_most": []}
+        for utility, bound, is_floor in self._limits:
+            config["at_least" if is_floor else "at_most"].append([utility._serialize(), bound])
+        return config
+
+    def _rank(self, values: list[Tensor]) -> Tensor:
+        """The value, from the values of the objective and of each limit."""
+        objective, *limited = values
+        shortfall = sum(one.excess(value) for one, value in zip(self._limits, limited, strict=True))
+        floor = _UNKNOWN_FLOOR if self._objective._lowest is None else -1.0
+        return ops.where(shortfall == 0, objective, floor * (1 + shortfall))
+
+    def _violations(self, confusion: Confusion) -> Tensor:
+        """`(..., limits)`, scaled, and positive where a bound is broken."""
+        return ops.stack(
+            [one.shortfall(one.utility._smooth(confusion)) / one.scale for one in self._limits],
+            axis=-1,
+        )
+
+    def _smooth(self, confusion: Confusion, multipliers: Any = 0.0) -> Tensor:
+        """The augmented Lagrangian. Without multipliers, a quadratic penalty."""
+        pressure = ops.relu(multipliers + STIFFNESS * self._violations(confusion))
+        penalty = ops.sum(pressure * pressure, axis=-1) / (2 * STIFFNESS)
+        return self._objective._smooth(confusion) - penalty
+
+    def _check(self, task: Task, num_labels: int, top_k: int | None) -> None:
+        for part in self._parts:
+            part._check(task, num_labels, top_k)
+
+    def _needs_matrix(self, num_labels: int) -> bool:
+        return any(part._needs_matrix(num_labels) for part in self._parts)
+
+
+def _limits(name: str, bounds: Any) -> list[Limit]:
+    try:
+        pairs = list(bounds.items() if isinstance(bounds, Mapping) else bounds or ())
+        if len(pairs) == 2 and isinstance(pairs[1], int | float):
+            pairs = [tuple(pairs)]
+        pairs = [(utility, bound) for utility, bound in pairs]
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"`{name}` must be a dict such as {{'recall': 0.9}}, or (utility, bound) pairs. "
+            f"Received: {name}={bounds!r}."
+        ) from None
+    limits = []
+    for given, bound in pairs:
+        utility = get(given)
+        if isinstance(utility, Constrained):
+            raise ValueError(f"`{name}` cannot bound {utility.name!r}. List its own bounds.")
+        most = None if utility._lowest is None else 1.0
+        bound = _arguments.number(name, bound, least=utility._lowest, most=most)
+        limits.append(Limit(utility, bound, name == "at_least"))
+    return limits

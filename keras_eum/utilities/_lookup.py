@@ -1,0 +1,119 @@
+"""The table of named utilities, and the way from any accepted form to a `Utility`."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import keras
+
+from keras_eum._backend import Tensor
+from keras_eum._confusion import Confusion
+from keras_eum._tasks import Task
+from keras_eum.utilities import _formulas as f
+from keras_eum.utilities._averaged import AVERAGES, Averaged, FBeta
+from keras_eum.utilities._base import FunctionUtility, Utility
+
+UtilityLike = str | Utility | Callable[[Confusion], Tensor]
+
+
+class _SingleLabel(Utility):
+    """A formula over all classes of a binary or multi-class task."""
+
+    _built_in = True
+
+    def __init__(self, name: str, formula: f.Formula, *, smooth: f.Formula | None = None) -> None:
+        self.name, self._formula, self._smooth_formula = name, formula, smooth or formula
+        self._is_agreement = formula in (f.mcc, f.kappa, f.quadratic_kappa)
+        self._lowest = -1.0 if self._is_agreement else 0.0
+
+    def compute(self, confusion: Confusion) -> Tensor:
+        return self._formula(confusion)
+
+    def _smooth(self, confusion: Confusion) -> Tensor:
+        return self._smooth_formula(confusion)
+
+    def _needs_matrix(self, num_labels: int) -> bool:
+        return self._formula is f.quadratic_kappa
+
+    def _check(self, task: Task, num_labels: int, top_k: int | None) -> None:
+        if task == "multilabel":
+            forms = [repr(name) for name in NAMED if name.startswith(f"{self.name}_m")]
+            raise self._undefined(
+                "task='multilabel'", f"Use {' or '.join(forms or [repr('f1_macro')])}."
+            )
+        if self._is_agreement and (top_k or 1) > 1:
+            raise self._undefined(f"top_k={top_k}", "It needs one class a row: drop `top_k`.")
+
+    def _serialize(self) -> Any:
+        return self.name
+
+
+class _MicroAccuracy(Averaged):
+    """The share of right label decisions; for one class a row, plain accuracy."""
+
+    def compute(self, confusion: Confusion) -> Tensor:
+        if confusion.task == "multiclass":
+            return f.accuracy(confusion)
+        return super().compute(confusion)
+
+
+def _named_utilities() -> dict[str, Utility]:
+    table: list[Utility] = [_MicroAccuracy("accuracy", f.label_accuracy, "micro", as_sklearn=False)]
+    for average in AVERAGES:
+        table += [FBeta(1, average), FBeta(2, average)]
+        for formula in (f.precision, f.recall, f.jaccard):
+            table.append(Averaged(formula.__name__, formula, average, as_sklearn=True))
+    for average in AVERAGES[:3]:
+        for formula in (f.specificity, f.false_positive_rate, f.positive_rate):
+            table.append(Averaged(formula.__name__, formula, average, as_sklearn=False))
+    means: dict[str, f.RecallMean] = {
+        "balanced_accuracy": f.weighted_mean,
+        "g_mean": f.geometric_mean,
+        "h_mean": f.harmonic_mean,
+        "q_mean": f.quadratic_mean,
+    }
+    for name, mean in means.items():
+        table.append(_SingleLabel(name, partial(f.of_class_recalls, mean=mean)))
+        for average in ("micro", "macro"):
+            of_rates = partial(f.of_both_rates, mean=mean)
+            table.append(Averaged(name, of_rates, average, as_sklearn=False))
+    for formula in (f.accuracy, f.mcc, f.kappa, f.quadratic_kappa):
+        table.append(_SingleLabel(formula.__name__, formula))
+    table.append(
+        _SingleLabel(
+            "min_recall",
+            partial(f.of_class_recalls, mean=f.minimum),
+            smooth=partial(f.of_class_recalls, mean=f.soft_minimum),
+        )
+    )
+    return {utility.name: utility for utility in table}
+
+
+NAMED = _named_utilities()
+
+
+def get(utility: UtilityLike | dict[str, Any]) -> Utility:
+    """The `Utility` for a name, a function of a `Confusion`, or a saved config."""
+    found: Any = utility
+    if isinstance(found, dict):
+        found = keras.saving.deserialize_keras_object(found)
+    if isinstance(found, Utility):
+        return found
+    if isinstance(found, str):
+        if found in NAMED:
+            return copy.copy(NAMED[found])
+        (nearest,) = difflib.get_close_matches(found.lower(), NAMED, n=1, cutoff=0)
+        raise ValueError(
+            f"Unknown utility={found!r}. Did you mean {nearest!r}? "
+            f"The names are: {', '.join(sorted(NAMED))}."
+        )
+    if callable(found) and not isinstance(found, type | keras.metrics.Metric | keras.losses.Loss):
+        return FunctionUtility(found)
+    raise TypeError(
+        "`utility` must be a name such as 'f1', a `Utility` instance, or a function of a "
+        f"`Confusion`. Received: utility={found!r}."
+    )
