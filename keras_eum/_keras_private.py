@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras.src.backend.common.masking import get_keras_mask
 
-from keras_eum._backend import Tensor, tf
+from keras_eum._backend import Tensor, on_tensorflow, tf
 
 
 def mask_of(outputs: Tensor) -> Tensor | None:
@@ -29,11 +29,14 @@ class BuildsFromOneReplica(keras.Model):
     """Builds from one replica's rows. Keras averages all, which uneven ones break."""
 
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
-        if iterator is not None and self.distribute_strategy.num_replicas_in_sync > 1:
+        if iterator is not None and self._is_replicated():
             batch = next(next(iter(iterator))[-1])
             data_batch = tf.nest.map_structure(self._first_replica, batch)
             iterator = None
         super()._maybe_symbolic_build(iterator=iterator, data_batch=data_batch)
+
+    def _is_replicated(self) -> bool:
+        return on_tensorflow() and self.distribute_strategy.num_replicas_in_sync > 1
 
     def _first_replica(self, values: Any) -> Any:
         return self.distribute_strategy.experimental_local_results(values)[0]

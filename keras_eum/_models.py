@@ -45,9 +45,10 @@ class _RunningCounts(keras.layers.Layer):
             )
         if not training:
             return batch
-        running = self.momentum * self.counts + ops.cast(stacked, "float32")
+        before = ops.convert_to_tensor(self.counts)
+        running = self.momentum * before + ops.cast(stacked, "float32")
         # A batch that was invalid, or had no weight, arrives as zeros and ages nothing.
-        self.counts.assign(ops.where(ops.sum(stacked) > 0, running, self.counts))
+        self.counts.assign(ops.where(ops.sum(stacked) > 0, running, before))
         return tuple(ops.unstack(ops.cast(running, _backend.dtype_of(stacked))))
 
     def load_own_variables(self, store: Any) -> None:
@@ -101,6 +102,12 @@ class EUMModel(BuildsFromOneReplica):
 
     def build(self, input_shape: Any) -> None:
         """The network builds itself at its first call."""
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        return {"built": True} if self.built else None
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        self.built = True
 
     def compile(
         self,
@@ -186,11 +193,7 @@ class EUMModel(BuildsFromOneReplica):
         return cls(**{**config, "network": network})
 
     def _loops_over_replicas(self) -> bool:
-        return (
-            _backend.on_tensorflow()
-            and self.steps_per_execution > 1
-            and self.distribute_strategy.num_replicas_in_sync > 1
-        )
+        return self._is_replicated() and self.steps_per_execution > 1
 
     def _replicated_steps(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """Keras nests its steps in a `tf.cond`, where replicas cannot meet."""

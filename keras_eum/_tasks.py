@@ -12,7 +12,7 @@ from keras_eum import _arguments, _keras_private
 from keras_eum._backend import Tensor, after, dtype_of, on_tensorflow, replica_count, require, tf
 
 Task = Literal["binary", "multiclass", "multilabel"]
-TASKS = ("binary", "multiclass", "multilabel")
+TASKS: tuple[Task, ...] = ("binary", "multiclass", "multilabel")
 LABEL_REMEDY = "Encode the labels that way, or set `ignore_class` for those to leave out."
 _ROUNDING = 1e-6
 

@@ -18,7 +18,7 @@ def multi_worker_strategy(**kwargs: Any) -> Any:
     require_tensorflow("multi_worker_strategy")
 
     # TensorFlow recognizes the strategy by this class name in places.
-    class CollectiveAllReduceStrategy(tf.distribute.MultiWorkerMirroredStrategy):  # type: ignore[name-defined]
+    class CollectiveAllReduceStrategy(tf.distribute.MultiWorkerMirroredStrategy):
         def reduce(self, reduce_op: Any, value: Any, axis: int | None = None) -> Any:
             stock = super().reduce
 

@@ -34,7 +34,7 @@ def walk_batch(
 
 
 def _take(batch: Batch, at: Any) -> Batch:
-    return batch._make(None if part is None else tf.gather(part, at) for part in batch)
+    return tf.nest.map_structure(lambda part: None if part is None else tf.gather(part, at), batch)
 
 
 def _scan(

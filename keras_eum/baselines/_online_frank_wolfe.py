@@ -120,8 +120,7 @@ class OnlineFrankWolfe(keras.layers.Layer):
     def build(self, input_shape: Any) -> None:
         if self._history is None:
             objective = self._objective(column_count("probabilities", input_shape))
-            with tf.init_scope():
-                self._history = _History(objective, self.smoothing, self.top_k)
+            self._history = _History(objective, self.smoothing, self.top_k)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape

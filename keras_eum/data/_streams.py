@@ -83,7 +83,7 @@ def stratified_stream(
     def by_class(key: Tensor) -> Any:
         quotas = Quotas(counts, batch_size, balance)
         streams = []
-        for index in np.flatnonzero(counts):
+        for index in np.flatnonzero(counts).tolist():
             rows = sources[index] if per_class else _of_class(dataset, index, counts, task)
             if counts[index] <= buffer_size:
                 rows = rows.cache()
@@ -121,7 +121,8 @@ def _is_multilabel(sources: list[Any], task: Task | None, per_class: bool) -> bo
         ):
             raise ValueError(
                 "`dataset` must be an unbatched tf.data.Dataset of (x, y) with numeric labels "
-                f"of a fixed shape, or a list of them. Received: {spec}. Use `unbatch`, or `map` with `tf.ensure_shape`."
+                f"of a fixed shape, or a list of them. Received: {spec}. Use `unbatch`, or "
+                "`map` with `tf.ensure_shape`."
             )
     if any(source.cardinality() == tf.data.INFINITE_CARDINALITY for source in sources):
         raise ValueError("`dataset` is infinite, so it has no epoch. Remove its `repeat`.")

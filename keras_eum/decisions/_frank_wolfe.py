@@ -100,13 +100,7 @@ class FrankWolfe:
     def __init__(self, objective: Objective, smoothing: float) -> None:
         self._objective, self._smoothing = objective, smoothing
         rows = doubles(None, objective.num_labels)
-        specs = (
-            objective.counts_spec,
-            doubles(objective.num_limits),
-            rows,
-            rows,
-            doubles(None, None),
-        )
+        specs = objective.counts_spec, doubles(objective.num_limits), rows, rows, rows
         self._compiled_step = compiled(self._step, *specs)
 
     def solve(
@@ -114,6 +108,7 @@ class FrankWolfe:
     ) -> tuple[list[Line], np.ndarray, Counts]:
         """The rules visited, their weights in the mixture, and the counts of each."""
         objective = self._objective
+        weights = np.broadcast_to(weights, labels.shape)
         rows = tuple(tf.constant(part, tf.float64) for part in (labels, probabilities, weights))
         lines, mixture = [plain_line(objective)], np.ones(1)
         current = self._counts(lines[0], *rows)
@@ -124,7 +119,7 @@ class FrankWolfe:
             lines.append(line)
             reached.append(counts)
             mixture = np.append(mixture * (1 - float(size)), float(size))
-            stalled = not gain > 1e-7
+            stalled = not gain > 1e-6
             if objective.constrained is None:
                 if stalled:
                     break
@@ -146,5 +141,5 @@ class FrankWolfe:
         trials = objective.smoothed(add(current, direction, sizes), 1e-6)
         values = objective.smooth_value(to_shares(trials), multipliers)
         size = tf.gather(_STEP_SIZES, tf.argmax(values))
-        gain = tf.reduce_max(values) - values[0]
+        gain = (tf.reduce_max(values) - values[0]) / (tf.abs(values[0]) + 1e-30)
         return line, counts, size, gain, add(current, direction, size)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -163,7 +164,7 @@ class ClassSweeps:
         # Cuts too close to a score would not survive the rule's float32.
         cuts = ((levels[1:] + levels[:-1]) / 2)[np.diff(levels) > 2e-6]
         cuts = np.concatenate([[levels[0] - 1], cuts, [levels[-1] + 1]])
-        room = max(32, 4 * _MOST_ENTRIES // np.prod(self._objective.counts_shape) // 2)
+        room = max(32, _MOST_ENTRIES // 4 // math.prod(self._objective.counts_shape))
         if len(cuts) > 2 * room:  # all the nearest, and an even spread of the others
             nearest = np.argsort(abs(cuts - offsets[j]))[:room]
             cuts = cuts[np.union1d(nearest, np.linspace(0, len(cuts) - 1, room).astype(int))]

@@ -124,8 +124,13 @@ def _fit_platt(z: np.ndarray, y: np.ndarray, w: np.ndarray) -> tuple[np.ndarray,
     # Platt's targets keep the fit finite where the classes separate.
     positives, negatives = (w * y).sum(0), (w * (1 - y)).sum(0)
     targets = np.where(y == 1, (positives + 1) / (positives + 2), 1 / (negatives + 2))
-    pooled = (part.reshape(-1, 1) for part in (z, targets, w))
-    shared = _logistic_regressions(*pooled, np.array([[1.0, 0.0]]), np.full(2, 1e-6))
+    shared = _logistic_regressions(
+        z.reshape(-1, 1),
+        targets.reshape(-1, 1),
+        w.reshape(-1, 1),
+        np.array([[1.0, 0.0]]),
+        np.full(2, 1e-6),
+    )
     if y.shape[1] > 1:
         precision = np.array([_TOWARD_SHARED_SCALE, _TOWARD_SHARED_OFFSET])
         shared = _logistic_regressions(z, y, w, np.repeat(shared, y.shape[1], 0), precision)

@@ -309,7 +309,7 @@ def _warn_if_gamed(objective: Objective) -> None:
     ):
         problem = "predicting every label maximizes it. Set `top_k`, or"
     elif name == "precision_macro" and objective.utility._built_in and objective.task != "binary":
-        problem = "it rewards predicting each label only when sure, and a few for all other rows. Use F1, or"
+        problem = "it rewards predicting most labels almost never. Use F1, or"
     else:
         return
     warnings.warn(

@@ -171,7 +171,7 @@ class _Adapting:
 
     def _decide(self, inputs: Named) -> Named:
         outputs, _ = self._export.forward(inputs)
-        request = {name: outputs[name] for name in ("probabilities", "indices") if name in outputs}
+        request = {k: v for k, v in outputs.items() if k in ("probabilities", "indices")}
         decide = service.advancing(
             self._engine, xla=self._xla, with_receipt=self._engine.needs_receipt
         )

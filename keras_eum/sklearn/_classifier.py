@@ -96,13 +96,12 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         self.verbose = verbose
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> EUMClassifier:
-        """Trains the network, then fits the calibration and the rule. A failure keeps the last fit."""
+        """Trains, calibrates and tunes the rule. A failure keeps the last fit."""
         before = dict(vars(self))
         try:
             self._fit(X, y, sample_weight)
         except BaseException:
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__ = before
             raise
         return self
 

@@ -1,0 +1,118 @@
+"""Runs benchmarks, and writes their tables into docs/results.md. Finished jobs are kept."""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import json
+import multiprocessing
+import os
+import re
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+
+from tqdm import tqdm
+
+from benchmarks.harness import Record, load, run_job
+
+ROOT = Path(__file__).parents[1]
+NAMES = (
+    "covtype",
+    "table1",
+    "suite",
+    "floor",
+    "estimator",
+    "poster",
+    "production",
+    "ascent",
+    "training_cost",
+    "omma_cost",
+)
+THREAD_LIMITS = (
+    "TF_NUM_INTRAOP_THREADS",
+    "TF_NUM_INTEROP_THREADS",
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+)
+
+
+def measure(name: str, folder: Path, quick: bool, workers: int) -> list[Record]:
+    benchmark = load(name)
+    (folder / name).mkdir(parents=True, exist_ok=True)
+    jobs = {
+        folder / name / f"{hashlib.sha256(json.dumps(job).encode()).hexdigest()[:16]}.json": job
+        for job in benchmark.jobs(quick)
+    }
+    for variable in THREAD_LIMITS:
+        if benchmark.timed:
+            os.environ.pop(variable, None)
+        else:
+            os.environ[variable] = "1"
+    pool = ProcessPoolExecutor(
+        1 if benchmark.timed else workers,
+        multiprocessing.get_context("spawn"),
+        max_tasks_per_child=1 if benchmark.timed else None,
+    )
+    try:
+        todo = [
+            pool.submit(run_job, name, job, quick, path)
+            for path, job in jobs.items()
+            if not path.exists()
+        ]
+        for finished in tqdm(
+            as_completed(todo), name, total=len(jobs), initial=len(jobs) - len(todo)
+        ):
+            finished.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return [json.loads(path.read_text()) for path in jobs]
+
+
+def publish(name: str, report: str) -> None:
+    page = ROOT / "docs" / "results.md"
+    start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
+    block = f"{start}\n{report}\n{end}"
+    text, found = re.subn(f"{start}.*?{end}", lambda _: block, page.read_text(), flags=re.DOTALL)
+    page.write_text(text if found else f"{text}\n{block}\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}; all unless given")
+    default = Path(os.environ.get("KERAS_EUM_DATA", "../shared")) / "data"
+    parser.add_argument("--data", type=Path, default=default, help="the folder of .npz files")
+    parser.add_argument(
+        "--quick", action="store_true", help="a small run that leaves the docs alone"
+    )
+    parser.add_argument(
+        "--holdout", action="store_true", help="for tuning: score on held-out training rows"
+    )
+    parser.add_argument(
+        "--runs", type=Path, default=ROOT / "benchmarks" / "runs", help="where jobs are kept"
+    )
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(NAMES):
+        parser.error(
+            f"no benchmark is called {', '.join(unknown)}. Choose from {', '.join(NAMES)}."
+        )
+    mode = "quick" if arguments.quick else "full"
+    source = hashlib.sha256(str(arguments.data.resolve()).encode()).hexdigest()[:8]
+    folder = arguments.runs / f"{mode}{'-holdout' * arguments.holdout}-{source}"
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ["BENCHMARK_DATA"], os.environ["BENCHMARK_RUNS"] = str(arguments.data), str(folder)
+    os.environ["BENCHMARK_HOLDOUT"] = "1" * arguments.holdout
+    for_docs = not (arguments.quick or arguments.holdout)
+    images = ROOT / "docs" / "images" if for_docs else folder
+    images.mkdir(parents=True, exist_ok=True)
+    for name in arguments.names or NAMES:
+        report = load(name).report(
+            measure(name, folder, arguments.quick, arguments.workers), images
+        )
+        print(f"\n## {name}\n\n{report}\n")
+        if for_docs:
+            publish(name, report)
+
+
+if __name__ == "__main__":
+    main()

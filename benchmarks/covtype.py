@@ -1,0 +1,53 @@
+"""Aspen against the rest on the full Covtype, at the final weights; and small batches."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks import datasets, training
+from benchmarks.harness import Benchmark, Record, seeds, spread, table, values
+
+STEPS = 10_000
+# The recipe, the batch size and the momentum of the running counts.
+ROWS = {
+    "Cross-entropy": ("cross-entropy", 256, None),
+    "`UtilityLoss`": ("ours", 256, None),
+    "`UtilityLoss`, batches of 16": ("ours", 16, None),
+    "`UtilityLoss`, batches of 16, running counts": ("ours", 16, 0.98),
+}
+
+
+def jobs(quick: bool) -> list[Record]:
+    return [{"row": row, "seed": seed} for row in ROWS for seed in seeds(3, quick)]
+
+
+def run(row: str, seed: int, quick: bool) -> Record:
+    method, batch_size, momentum = ROWS[row]
+    data = datasets.split("covtype", seed, 4, quick=quick)
+    how = replace(training.recipe(method, data, "f1"), count_momentum=momentum)
+    # Smaller batches take more steps over as many rows, scaled as is usual for Adam.
+    times = training.BATCH_SIZE // batch_size
+    trained = training.train(
+        data,
+        replace(how, optimizer_decay=how.optimizer_decay / times**0.5),
+        (training.QUICK_STEPS if quick else STEPS) * times,
+        seed,
+        batch_size=batch_size,
+        learning_rate=3e-3 / times**0.5,
+    )
+    return {
+        "plain": training.plain_score(data, trained, "f1", checkpoint=-1),
+        "tuned": training.tuned_score(data, trained, "f1", checkpoint=-1),
+    }
+
+
+def report(records: list[Record], images: Path) -> str:
+    rows = [
+        [row, *(spread(values(records, rule, row=row)) for rule in ("plain", "tuned"))]
+        for row in ROWS
+    ]
+    return table(["Test F1", "At 0.5", "Tuned threshold"], rows)
+
+
+BENCHMARK = Benchmark(jobs, run, report)

@@ -1,0 +1,176 @@
+"""OMMA with late or few labels, replicas, drift and constraints; and its regret."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+import keras_eum as eum
+from benchmarks import streams
+from benchmarks.harness import Benchmark, Record, table, values
+from keras_eum.layers import OMMA
+
+DELAY, REQUEST, REPLICAS = 1000, 50, 4
+DRIFT_OPTIONS = {
+    "OMMA": {},
+    "Forgetting": {"half_life": 2000},
+    "Correction": {"correction_rate": 0.01},
+    "Both": {"half_life": 2000, "correction_rate": 0.01},
+}
+LIMITS = {
+    "Precision, recall ≥ 0.9": ("precision", "at_least", "recall", 0.9),
+    "Recall, positive rate ≤ 0.02": ("recall", "at_most", "positive_rate", 0.02),
+}
+
+
+def jobs(quick: bool) -> list[Record]:
+    names = ["yeast"] if quick else (*streams.MULTICLASS, *streams.MULTILABEL)
+    found: list[Record] = [{"part": "labels", "name": name} for name in names]
+    found += [
+        {"part": "drift", "name": name} for name in ("elec2", "adult, rarer", "adult, commoner")
+    ]
+    found += [{"part": "limits", "name": name} for name in ("covtype", "protein_homology")]
+    return [*found, {"part": "regret", "name": "synthetic"}]
+
+
+def run(part: str, name: str, quick: bool) -> Record:
+    return {
+        "found": {"labels": labels, "drift": drift, "limits": limits, "regret": regret}[part](
+            name, quick
+        )
+    }
+
+
+def with_feedback(omma: OMMA, rows: streams.Stream, delay: int, share: float) -> np.ndarray:
+    decisions, labelled = (
+        np.zeros_like(rows.p),
+        np.random.default_rng(0).random(len(rows.p)) < share,
+    )
+    for start in range(0, len(rows.p), REQUEST):
+        decisions[start : start + REQUEST] = omma.decide(rows.p[start : start + REQUEST])
+        due = np.arange(max(0, start - delay), min(len(rows.p), start - delay + REQUEST))
+        due = due[labelled[due]]
+        omma.feedback(rows.y[due], probabilities=rows.p[due], decisions=decisions[due])
+    return decisions
+
+
+def on_replicas(omma: OMMA, rows: streams.Stream) -> np.ndarray:
+    decisions, common = np.zeros_like(rows.p), omma.get_state()
+    for start in range(0, len(rows.p), DELAY):
+        states = []
+        for replica in range(REPLICAS):
+            own = slice(start + replica, start + DELAY, REPLICAS)
+            omma.set_state(common)
+            decisions[own] = omma.replay(rows.p[own], rows.y[own])
+            states.append(omma.get_state())
+        common = eum.merge_states(common, states)
+    return decisions
+
+
+def labels(name: str, quick: bool) -> dict[str, float]:
+    rows = streams.load(name, quick)
+    omma, found = OMMA("f1_macro", task=rows.task, num_labels=rows.p.shape[1]), {}
+    for title, decide in {
+        "Labels at once": lambda: omma.replay(rows.p, rows.y),
+        "1,000 rows late": lambda: with_feedback(omma, rows, DELAY, 1),
+        "A tenth of them": lambda: with_feedback(omma, rows, 0, 0.1),
+        "Four replicas": lambda: on_replicas(omma, rows),
+    }.items():
+        omma.reset_state()
+        found[title] = 100 * rows.score("f1_macro", decide())
+    return found
+
+
+def drift(name: str, quick: bool) -> dict[str, float]:
+    dataset, _, shift = name.partition(", ")
+    rows = streams.load(dataset, quick)
+    if shift:  # after a quarter of the stream, one class keeps a tenth of its rows
+        thinned = (rows.y[:, 0] == (shift == "rarer")) & (np.arange(len(rows.y)) > len(rows.y) / 4)
+        kept = ~thinned | (np.random.default_rng(0).random(len(rows.y)) < 0.1)
+        rows = replace(rows, p=rows.p[kept], y=rows.y[kept])
+    frozen = eum.decisions.tune_thresholds("f1", rows.y_validation, rows.p_validation)
+    decisions = {"Frozen threshold": frozen(rows.p)}
+    decisions |= {
+        title: OMMA("f1", **options).replay(rows.p, rows.y)
+        for title, options in DRIFT_OPTIONS.items()
+    }
+    return {title: 100 * rows.score("f1", d) for title, d in decisions.items()}
+
+
+def limits(name: str, quick: bool) -> list[list[Any]]:
+    rows, found = streams.load(name, quick, 4 if name == "covtype" else None), []
+    for title, (objective, side, bounded, bound) in LIMITS.items():
+        goal = eum.utilities.Constrained(objective, **{side: {bounded: bound}})
+        online = OMMA(goal).replay(rows.p, rows.y)
+        hindsight = eum.decisions.tune_thresholds(goal, rows.y, rows.p)(rows.p)
+        scores = (
+            f"{rows.score(bounded, online):.4f}",
+            rows.score(objective, online),
+            rows.score(objective, hindsight),
+        )
+        found.append([f"{name} ({len(rows.y):,})", title, *scores])
+    return found
+
+
+def regret(name: str, quick: bool) -> list[list[Any]]:
+    """Against each stream's best threshold, on expected counts, which have no label noise."""
+    sizes, rng, gaps = (
+        [100, 1000] if quick else [100, 1000, 10_000, 100_000],
+        np.random.default_rng(0),
+        [],
+    )
+    omma = OMMA("q_mean", num_labels=1)
+
+    def q_mean(tp: Any, fp: Any, p: np.ndarray) -> Any:
+        return 1 - np.sqrt(((1 - tp / p.sum()) ** 2 + (fp / (1 - p).sum()) ** 2) / 2)
+
+    for _ in range(10 if quick else 200):
+        p = special.expit(rng.normal(-1.5, 1.5, sizes[-1]))
+        omma.reset_state()
+        d = omma.replay(p, rng.random(len(p)) < p).numpy()
+        gaps.append([])
+        for n in sizes:
+            ranked = np.sort(p[:n])[::-1]
+            best = q_mean(ranked.cumsum(), (1 - ranked).cumsum(), ranked).max()
+            gaps[-1].append(best - q_mean(d[:n] @ p[:n], d[:n] @ (1 - p[:n]), ranked))
+    return [
+        [f"{n:,}", f"{gap:.2e}", gap * n / np.log(n)]
+        for n, gap in zip(sizes, np.mean(gaps, axis=0), strict=True)
+    ]
+
+
+def report(records: list[Record], images: Path) -> str:
+    def points(part: str, title: str, with_mean: bool) -> str:
+        found = values(records, "found", part=part)
+        rows = [
+            [name, *one.values()]
+            for name, one in zip(values(records, "name", part=part), found, strict=True)
+        ]
+        if with_mean:
+            rows.append(["Mean", *np.mean([row[1:] for row in rows], axis=0)])
+        return table(
+            [title, *found[0]], [[row[0], *(f"{value:.1f}" for value in row[1:])] for row in rows]
+        )
+
+    limited = [row for found in values(records, "found", part="limits") for row in found]
+    return "\n\n".join(
+        [
+            points("labels", "Macro F1, in points", True),
+            points("drift", "F1 under drift, in points", False),
+            table(
+                ["Stream (rows)", "Goal", "Bounded value", "Objective", "Objective in hindsight"],
+                limited,
+            ),
+            table(
+                ["Rows n", "Regret in Q-mean", "Regret × n / ln n"],
+                values(records, "found", part="regret")[0],
+            ),
+        ]
+    )
+
+
+BENCHMARK = Benchmark(jobs, run, report)

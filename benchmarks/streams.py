@@ -1,0 +1,62 @@
+"""Streams of calibrated probabilities on real test rows, made once and kept."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import keras_eum as eum
+from benchmarks import datasets, training
+
+MULTICLASS = ("letter", "r52")
+MULTILABEL = ("yeast", "enron", "bibtex", "tmc2007_500", "delicious")
+STEPS = 1000
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Labels have the shape of the probabilities."""
+
+    p: np.ndarray
+    y: np.ndarray
+    p_validation: np.ndarray
+    y_validation: np.ndarray
+    task: Any
+
+    def score(self, utility: Any, decisions: Any) -> float:
+        return training.score(utility, self.y, decisions, self.task)
+
+
+def load(name: str, quick: bool, positive: int | None = None) -> Stream:
+    path = Path(os.environ["BENCHMARK_RUNS"]) / f"stream-{name}-{positive}.npz"
+    if not path.exists():
+        partial = path.with_suffix(f".{os.getpid()}.npz")
+        np.savez(partial, **vars(_make(name, quick, positive)))
+        partial.replace(path)
+    with np.load(path) as stored:
+        return Stream(**{**stored, "task": str(stored["task"])})
+
+
+def _make(name: str, quick: bool, positive: int | None) -> Stream:
+    """A cross-entropy network at its best validation log loss, then calibrated."""
+    data = datasets.split(name, 0, positive, quick=quick)
+    run = training.train(
+        data,
+        training.recipe("cross-entropy", data, "f1_macro"),
+        training.QUICK_STEPS if quick else STEPS,
+        0,
+    )
+    y_validation, loss = data.flags(data.validation[1]), training.cross_entropy(data)
+    best = int(np.argmin([float(loss(y_validation, logits)) for logits in run.validation]))
+    calibration = eum.layers.Calibration(task=data.task, from_logits=True)
+    calibration.adapt(run.validation[best], y_validation)
+    p, y = calibration(run.test(best)).numpy(), data.flags(data.test[1])
+    # Some files are sorted by class; only elec2's order means something.
+    order = np.arange(len(y)) if name == "elec2" else np.random.default_rng(0).permutation(len(y))
+    return Stream(
+        p[order], y[order], calibration(run.validation[best]).numpy(), y_validation, data.task
+    )

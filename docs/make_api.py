@@ -1,0 +1,62 @@
+"""Writes api.md from the docstrings of the public names."""
+
+import importlib
+import inspect
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+MODULES = (
+    "",
+    "utilities",
+    "losses",
+    "metrics",
+    "data",
+    "layers",
+    "decisions",
+    "distribute",
+    "baselines",
+    "sklearn",
+    "plots",
+)
+PAGE = Path(__file__).with_name("api.md")
+
+
+def signature(function: Any) -> str:
+    parameters = inspect.signature(function).parameters.values()
+    plain = [one.replace(annotation=one.empty) for one in parameters if one.name != "self"]
+    return str(inspect.Signature(plain))
+
+
+def markdown(documented: Any) -> str:
+    text = inspect.cleandoc(documented.__doc__)
+    text = re.sub(r"\n {8}", " ", text)
+    text = re.sub(r"^(Args|Attributes):$", r"\1:\n", text, flags=re.MULTILINE)
+    return re.sub(r"^ {4}([\w, ]+):", r"- `\1`:", text, flags=re.MULTILINE)
+
+
+def sections() -> Iterator[str]:
+    yield "# API reference\n\nMade from the docstrings by `docs/make_api.py`."
+    for suffix in MODULES:
+        module = importlib.import_module(f"keras_eum.{suffix}".rstrip("."))
+        yield f"## `{module.__name__}`\n\n{markdown(module)}"
+        for name in module.__all__:
+            public = getattr(module, name)
+            if inspect.ismodule(public):
+                continue
+            is_class = inspect.isclass(public)
+            call = signature(public.__init__ if is_class else public)
+            yield f"### `{name}`\n\n`{name}{call}`\n\n{markdown(public)}"
+            for key, member in vars(public).items() if is_class else ():
+                own = inspect.isfunction(member) and member.__module__.startswith("keras_eum")
+                if own and member.__doc__ and not key.startswith("_"):
+                    yield f"#### `{name}.{key}{signature(member)}`\n\n{markdown(member)}"
+
+
+def render() -> str:
+    return "\n\n".join(sections()) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render())

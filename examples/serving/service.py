@@ -1,0 +1,78 @@
+"""A BentoML service around an export with OMMA. It needs TensorFlow, and not keras_eum."""
+
+import logging
+import os
+import threading
+
+import bentoml
+import numpy as np
+import snapshots
+import tensorflow as tf
+from bentoml.exceptions import InvalidArgument
+
+
+# One process holds the state; the export's own lock keeps its threads apart.
+@bentoml.service(workers=1, threads=8)
+class Decider:
+    def __init__(self):
+        self.export = tf.saved_model.load(os.environ["EUM_EXPORT"])
+        if "state" in self.inputs_of("decide"):
+            raise ValueError("This service keeps the state itself. Export with state='internal'.")
+        self.path = os.environ["EUM_STATE"]
+        if (state := snapshots.read(self.path)) is not None:
+            self.export.signatures["set_state"](state=tf.constant(state))
+        self.writing, self.stopping = threading.Lock(), threading.Event()
+        self.snapshot()  # fails now, rather than later, if the path cannot be written
+        threading.Thread(target=self.keep_snapshots, daemon=True).start()
+
+    @bentoml.api
+    def decide(self, inputs: dict[str, list]) -> dict:
+        return self.call("decide", inputs)
+
+    @bentoml.api
+    def feedback(self, inputs: dict[str, list]) -> dict:
+        return self.call("feedback", inputs)
+
+    @bentoml.api
+    def state(self) -> dict:
+        return self.call("get_state", {})
+
+    @bentoml.on_shutdown
+    def stop(self):
+        self.stopping.set()
+        self.snapshot()
+
+    def inputs_of(self, signature):
+        return self.export.signatures[signature].structured_input_signature[1]
+
+    def call(self, signature, inputs):
+        specs = self.inputs_of(signature)
+        if set(inputs) != set(specs):
+            raise InvalidArgument(
+                f"`inputs` must have the keys {sorted(specs)}, not {sorted(inputs)}."
+            )
+        try:
+            tensors = {name: as_tensor(inputs[name], spec) for name, spec in specs.items()}
+            outputs = self.export.signatures[signature](**tensors)
+        except (tf.errors.InvalidArgumentError, TypeError, ValueError) as error:
+            raise InvalidArgument(str(error).rpartition("assertion failed: ")[2]) from None
+        return {name: value.numpy().tolist() for name, value in outputs.items()}
+
+    def snapshot(self):
+        with self.writing:
+            snapshots.write(self.path, self.export.signatures["get_state"]()["state"].numpy())
+
+    def keep_snapshots(self):
+        while not self.stopping.wait(float(os.environ["EUM_SNAPSHOT_SECONDS"])):
+            try:
+                self.snapshot()
+            except OSError:
+                logging.exception("No snapshot was written; the previous one stands.")
+
+
+def as_tensor(values, spec):
+    if not values:  # JSON cannot show the width of an empty batch
+        return tf.constant(
+            np.zeros([size or 0 for size in spec.shape]).astype(spec.dtype.as_numpy_dtype)
+        )
+    return tf.constant(values, spec.dtype)

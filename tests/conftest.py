@@ -1,0 +1,48 @@
+import os
+from pathlib import Path
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import HealthCheck, settings
+
+# Logical devices can only be made before TensorFlow starts.
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
+)
+tf.config.experimental.enable_tensor_float_32_execution(False)
+
+settings.register_profile(
+    "quick",
+    max_examples=15,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    keras.utils.set_random_seed(0)
+    yield
+    keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(os.environ.get("KERAS_EUM_DATA", Path(__file__).parents[2] / "shared"))
+    if not (folder / "reference").is_dir():
+        stop = pytest.fail if os.environ.get("KERAS_EUM_REQUIRE_DATA") else pytest.skip
+        stop(f"No reference data in {folder}; set KERAS_EUM_DATA.")
+    return folder

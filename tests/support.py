@@ -1,0 +1,105 @@
+"""Data, small models and independent oracles that several test files use."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+from scipy import special
+
+import keras_eum as eum
+
+ROOT = Path(__file__).parents[1]
+TASK_UTILITIES = [("binary", "f1"), ("multiclass", "f1_macro"), ("multilabel", "f1_macro")]
+
+
+def stream(task, rows=200, columns=4, seed=0):
+    """Calibrated float32 probabilities `(rows, m)`, and labels drawn from them."""
+    rng = np.random.default_rng(seed)
+    columns = 1 if task == "binary" else columns
+    logits = rng.normal(-np.linspace(0.5, 2, columns), 1.5, (rows, columns))
+    if task == "multiclass":
+        p = special.softmax(logits, axis=1)
+        return p.astype("float32"), (rng.random((rows, 1)) > p.cumsum(1)[:, :-1]).sum(1)
+    p = special.expit(logits)
+    y = (rng.random(p.shape) < p).astype("int64")
+    return p.astype("float32"), y[:, 0] if task == "binary" else y
+
+
+def flags(y, p):
+    return np.eye(p.shape[1])[y] if y.ndim == 1 and p.shape[1] > 1 else y.reshape(p.shape)
+
+
+def score(utility, y, outputs, sample_weight=None, **options):
+    metric = eum.metrics.UtilityScore(utility, **options)
+    metric.update_state(y, outputs, sample_weight)
+    return float(metric.result())
+
+
+def cells(y, d):
+    return np.stack([y * d, (1 - y) * d, y * (1 - d), (1 - y) * (1 - d)]).astype("float64")
+
+
+def omma_f1_loop(p, targets, top_k=None, decay=1.0):
+    """Macro-F1 OMMA from the formula, with a hand-derived gradient."""
+    counts, decisions = np.zeros((4, p.shape[1])), np.zeros(p.shape)
+    for i, row in enumerate(p.astype("float64")):
+        tp, fp, fn, _ = counts + 0.3
+        size = 2 * tp + fp + fn
+        gains = 2 * (row * size - tp) / size**2
+        chosen = gains >= 0 if top_k is None else np.argsort(-gains, kind="stable")[:top_k]
+        decisions[i, chosen] = 1
+        counts = decay * counts + cells(targets[i], decisions[i])
+    return decisions, counts
+
+
+def counts_in(state, m):
+    """The labelled and the pending counts, by the documented layout."""
+    return np.asarray(state)[9 : 9 + 8 * m].reshape(2, 4, m)
+
+
+def network(task, features=5, columns=4, normalize=False):
+    activation = "softmax" if task == "multiclass" else "sigmoid"
+    middle = [keras.layers.BatchNormalization(synchronized=True)] if normalize else []
+    return keras.Sequential(
+        [
+            keras.Input((features,), name="features"),
+            keras.layers.Dense(6, activation="tanh"),
+            *middle,
+            keras.layers.Dense(1 if task == "binary" else columns, activation=activation),
+        ]
+    )
+
+
+def table(task, rows=64, seed=0):
+    p, y = stream(task, rows, seed=seed)
+    noise = np.random.default_rng(seed).normal(size=(rows, 5 - p.shape[1]))
+    return np.hstack([special.logit(p), noise]).astype("float32"), y
+
+
+def environment(**extra):
+    return {**os.environ, "PYTHONPATH": str(ROOT), **extra}
+
+
+def run_python(*arguments, cwd=None, **variables):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(
+        command, cwd=cwd, env=environment(**variables), capture_output=True, text=True, timeout=900
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+COSTS = np.array([[1.0, 0, -1, -1], [-2, 2, 0, -1], [-4, 0, 3, 0], [-9, -1, 0, 5]])
+
+
+@keras.saving.register_keras_serializable(package="tests")
+def money(confusion):
+    return keras.ops.sum(confusion.matrix * COSTS)
+
+
+@keras.saving.register_keras_serializable(package="tests")
+def own_f1(c):
+    return keras.ops.mean(2 * c.tp / (2 * c.tp + c.fp + c.fn))

@@ -1,0 +1,103 @@
+"""What can be checked for GPUs and TPUs without one."""
+
+import json
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorflow.python.framework import kernels
+
+import keras_eum as eum
+from tests import on_backend
+from tests.support import money, network, run_python, stream, table
+
+# The lock, calls of functions that are checked themselves, and shape-only plumbing.
+STRUCTURE = {
+    "MutexV2",
+    "MutexLock",
+    "ConsumeMutexLock",
+    "PartitionedCall",
+    "StatefulPartitionedCall",
+}
+STRUCTURE |= {"Placeholder", "NoOp", "Const", "VarHandleOp"}
+
+
+def nodes_of(function):
+    graph = function.graph.as_graph_def()
+    return [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+
+
+def has_gpu_kernel(node):
+    for kernel in kernels.get_registered_kernels_for_op(node.op).kernel:
+        if kernel.device_type in ("GPU", "DEFAULT", "XLA_GPU_JIT") and all(
+            {node.attr[rule.name].type, *node.attr[rule.name].list.type} - {0}
+            <= set(rule.allowed_values.list.type)
+            for rule in kernel.constraint
+        ):
+            return True
+    return False
+
+
+def without_gpu_kernel(function):
+    tf.function(lambda: tf.constant(1) + 1, jit_compile=True)()  # registers XLA's kernels
+    return {
+        node.op
+        for node in nodes_of(function)
+        if node.op not in STRUCTURE and not has_gpu_kernel(node)
+    }
+
+
+def test_the_kernel_check_can_fail():
+    assert without_gpu_kernel(
+        tf.function(tf.strings.as_string).get_concrete_function(tf.ones(1))
+    ) == {"AsString"}
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize(
+    ("task", "utility", "gradient"),
+    [
+        ("binary", eum.utilities.Constrained("precision", at_least={"recall": 0.9}), "log"),
+        ("multiclass", "g_mean", "log"),
+        ("multiclass", "quadratic_kappa", "exact"),
+        ("multilabel", "f1_macro", "log"),
+    ],
+)
+def test_a_training_step_suits_accelerators(task, utility, gradient, policy):
+    keras.config.set_dtype_policy(policy)
+    batch = next(iter(eum.data.stratified_batches(*table(task), batch_size=16, task=task)))
+    model = eum.EUMModel(network(task), weight_decay=0.01, count_momentum=0.9)
+    loss = eum.losses.UtilityLoss(utility, task=task, gradient=gradient)
+    model.compile("sgd", loss=loss, metrics=[eum.metrics.UtilityScore(utility, task=task)])
+    step = tf.function(model.train_step).get_concrete_function(batch)
+    assert not without_gpu_kernel(step)
+    for op in step.graph.get_operations():
+        for output in op.outputs:
+            assert output.dtype != tf.float64, op.name
+            assert output.shape.is_fully_defined() or output.dtype == tf.int32, op.name
+    hlo = tf.function(model.train_step, jit_compile=True).experimental_get_compiler_ir(batch)("hlo")
+    assert "f32[16," in hlo and "f64" not in hlo and "custom-call" not in hlo
+
+
+@pytest.mark.parametrize(
+    ("utility", "options"),
+    [("f1_macro", {"top_k": 2}), (money, {"half_life": 9, "correction_rate": 0.1})],
+)
+def test_ommas_graphs_have_gpu_kernels(utility, options):
+    p, y = map(tf.constant, stream("multiclass"))
+    omma = eum.layers.OMMA(utility, task="multiclass", num_labels=4, stateful=True, **options)
+
+    def everything(p, y):
+        omma.feedback(y, probabilities=p, decisions=omma(p))
+        candidates = {} if utility is money else {"indices": tf.tile([[0, 1, 2, 3]], [len(p), 1])}
+        return omma.replay(p, y, **candidates), omma.decide(p), omma(p, training=True)
+
+    assert not without_gpu_kernel(tf.function(everything).get_concrete_function(p, y))
+
+
+def test_jax_gives_the_same_numbers_without_tensorflow():
+    script = "import runpy, sys; sys.modules['tensorflow'] = None;"
+    script += "runpy.run_module('tests.on_backend', run_name='__main__')"
+    on_jax = json.loads(run_python("-c", script, KERAS_BACKEND="jax", JAX_PLATFORMS="cpu"))
+    np.testing.assert_allclose(on_jax, on_backend.numbers(), atol=1e-5, equal_nan=False)

@@ -1,0 +1,80 @@
+import re
+import runpy
+import sys
+
+import numpy as np
+import pytest
+from sklearn.datasets import make_classification
+
+from tests.support import ROOT
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs an example from an empty folder, and returns the figures that end its lines."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        lines = [line for line in capsys.readouterr().out.splitlines() if "/step" not in line]
+        return [
+            float(found[1]) for line in lines if (found := re.search(r": +(-?\d+\.\d{3})$", line))
+        ]
+
+    return run
+
+
+def test_quickstart(run, tmp_path):
+    scores = run("quickstart.py")
+    assert len(scores) == 4 and min(scores) > 0.8
+    assert (tmp_path / "saved_models" / "quickstart" / "saved_model.pb").exists()
+
+
+def adult_lines(count):
+    rng = np.random.default_rng(0)
+    for _ in range(count):
+        job, hours = rng.choice(["Sales", "Craft-repair", "?"]), rng.integers(20, 60)
+        income = ">50K." if job == "Sales" and hours > 35 else "<=50K"
+        person = f"39, Private, 7751, HS-grad, 9, Divorced, {job}, Wife, White, Female"
+        yield f"{person}, 0, 0, {hours}, Peru, {income}"
+
+
+def test_adult_csv(run, tmp_path):
+    (tmp_path / "adult.csv").write_text("\n".join(["|1x3 Cross validator", *adult_lines(1500), ""]))
+    assert run("adult_csv.py", "adult.csv", "--epochs=15")[0] > 0.85
+
+
+def test_adult_csv_as_a_spreadsheet_saves_it(tmp_path):
+    example = runpy.run_path(str(ROOT / "examples" / "adult_csv.py"))
+    read, lines, path = example["read_adult"], list(adult_lines(9)), tmp_path / "adult.csv"
+    path.write_text("\n".join(lines))
+    expected = read(path)
+    saved = "\r\n".join([", ".join([*example["COLUMNS"], "income"]), "", *lines]).replace(", ", ";")
+    for encoding in ("utf-8-sig", "utf-16"):
+        path.write_bytes(saved.encode(encoding))
+        np.testing.assert_equal(read(path), expected)
+    path.write_text("\n".join([*lines, lines[0].replace("39", "?")]))
+    with pytest.raises(SystemExit, match="line 10"):
+        read(path)
+
+
+def test_recall_floor(run):
+    x, y = make_classification(12_000, 6, weights=[0.95], flip_y=0, class_sep=1.5, random_state=0)
+    np.savez("rare.npz", x=x, y=y)
+    precision, recall = run("recall_floor.py", "--data=rare.npz", "--epochs=4")
+    assert precision > 0.3 and recall == pytest.approx(0.9, abs=0.07)
+
+
+def test_tagging(run):
+    most_probable, omma = run("tagging.py", "--rows=5000")
+    assert omma > most_probable > 0.2
+
+
+def test_segmentation(run):
+    assert run("segmentation.py", "--images=320", "--epochs=5")[0] > 0.7
+
+
+def test_cost_matrix(run):
+    usual, ours = run("cost_matrix.py", "--rows=6000")
+    assert ours > usual

@@ -1,0 +1,233 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from sklearn.metrics import f1_score
+
+import keras_eum as eum
+from keras_eum.layers import OMMA, Calibration
+from tests.support import counts_in, money, network, run_python, stream, table
+
+
+class Served:
+    def __init__(self, model, path, **options):
+        eum.export_saved_model(model, path, **options)
+        self.loaded = tf.saved_model.load(str(path))
+
+    def __call__(self, name, **inputs):
+        signature = self.loaded.signatures[name]
+        specs = signature.structured_input_signature[1]
+        outputs = signature(
+            **{key: tf.constant(value, specs[key].dtype) for key, value in inputs.items()}
+        )
+        return {key: value.numpy() for key, value in outputs.items()}
+
+
+def pipeline(task, utility="f1_macro", **options):
+    x, y = table(task, 300)
+    net, calibration = network(task), Calibration(task=task)
+    calibration.adapt(net(x), y)
+    omma = OMMA(utility, task=task, **options)
+    omma.replay(calibration(net(x)), y)
+    labels = y[:, None] if task == "binary" else y
+    return keras.Sequential([net, calibration, omma]), omma, x, labels.astype("float32")
+
+
+@pytest.mark.parametrize(
+    ("task", "utility", "options"),
+    [
+        (
+            "binary",
+            eum.utilities.Constrained("precision", at_least={"recall": 0.8}),
+            {"stateful": True},
+        ),
+        ("multiclass", money, {}),
+        ("multilabel", "f1_macro", {"top_k": 2}),
+        ("multilabel", "f1_micro", {"half_life": 50, "correction_rate": 0.02}),
+    ],
+)
+@pytest.mark.parametrize("state", ["internal", "external"])
+def test_the_export_adapts_as_the_layer_does(task, utility, options, state, tmp_path):
+    model, omma, x, y = pipeline(task, utility, **options)
+    served, exported = Served(model, tmp_path, state=state), omma.get_state()
+    assert set(served.loaded.signatures) == {
+        "serving_default",
+        "decide",
+        "feedback",
+        "get_state",
+        "set_state",
+        "reset",
+    }
+    pure = served("serving_default", features=x)
+    np.testing.assert_array_equal(pure["decisions"], omma.freeze()(pure["probabilities"]))
+
+    carried = {"state": exported} if state == "external" else {}
+    assert served("decide", features=x[:0], **carried)["decisions"].shape == (
+        0,
+        pure["decisions"].shape[1],
+    )
+    answer = served("decide", features=x, **carried)
+    p = answer["probabilities"]
+    decisions, receipt = omma.decide(p, return_receipt=True)
+    np.testing.assert_array_equal(answer["decisions"], decisions)
+    after = served("feedback", labels=y, **answer)
+    omma.feedback(y, probabilities=p, decisions=decisions, receipt=receipt)
+    assert after["utility"] == pytest.approx(omma.running_utility())
+    np.testing.assert_allclose(
+        after.get("state", served("get_state")["state"]), omma.get_state(), atol=1e-9
+    )
+
+    served("set_state", state=omma.get_state())
+    np.testing.assert_array_equal(
+        served("get_state")["state"], exported if carried else omma.get_state()
+    )
+    np.testing.assert_array_equal(served("reset")["state"], exported)
+    np.testing.assert_array_equal(served("get_state")["state"], exported)
+
+
+def test_bad_requests_change_nothing_and_hold_no_lock(tmp_path):
+    served = Served(OMMA("f1_macro", task="multilabel", num_labels=4), tmp_path)
+    p, y = stream("multilabel", 6)
+    state = served("get_state")["state"]
+    for name, inputs, message in [
+        ("decide", {"probabilities": p * np.nan}, "between 0 and 1"),
+        ("decide", {"probabilities": p + 1}, "between 0 and 1"),
+        ("decide", {"probabilities": p.reshape(12, 2)}, "probabilities"),
+        ("feedback", {"labels": 2 * y, "probabilities": p, "decisions": y}, "0 or 1"),
+        ("feedback", {"labels": y[:1], "probabilities": p, "decisions": y}, "does not fit"),
+        ("feedback", {"labels": y, "probabilities": p, "decisions": y[:1]}, "does not fit"),
+        ("set_state", {"state": state[:-1]}, "state"),
+        ("set_state", {"state": state + 1}, "header"),
+        ("set_state", {"state": np.append(state[:-1], -1)}, "0 or more"),
+    ]:
+        with pytest.raises((tf.errors.InvalidArgumentError, TypeError), match=message):
+            served(name, **inputs)
+        np.testing.assert_array_equal(served("get_state")["state"], state)
+    served("decide", probabilities=p)
+    assert counts_in(served("get_state")["state"], 4).sum() == 24
+
+
+def test_eight_threads_lose_no_row(tmp_path):
+    p, y = stream("binary", 100_000)
+    served = Served(OMMA("f1", num_labels=1), tmp_path)
+
+    def request(rows):
+        answer = served("decide", probabilities=p[rows])
+        served("feedback", labels=y[rows, None], **answer)
+        return answer["decisions"]
+
+    with ThreadPoolExecutor(8) as pool:
+        decisions = np.concatenate(list(pool.map(request, np.split(np.arange(100_000), 1000))))
+    labelled, pending = counts_in(served("get_state")["state"], 1)
+    assert (labelled.sum(), pending.sum()) == (100_000, 0)
+    final = served("feedback", labels=p[:0], probabilities=p[:0], decisions=p[:0])["utility"]
+    assert final == pytest.approx(f1_score(y, decisions))
+
+
+WITHOUT_THE_PACKAGE = """
+import sys
+sys.modules["keras_eum"] = None
+import numpy as np, tensorflow as tf
+x = np.load("x.npy")
+loaded = tf.saved_model.load("export")
+answers = [loaded.signatures["decide"](features=tf.constant(x)) for _ in range(2)]
+np.save("eager.npy", [answer["decisions"] for answer in answers])
+with tf.compat.v1.Session(graph=tf.Graph()) as session:
+    decide = tf.compat.v1.saved_model.load(session, ["serve"], "export").signature_def["decide"]
+    fetch, feed = decide.outputs["decisions"].name, {decide.inputs["features"].name: x}
+    np.save("session.npy", [session.run(fetch, feed) for _ in range(2)])
+"""
+
+
+def test_both_loaders_run_it_without_the_package_or_xla(tmp_path):
+    model, omma, x, _ = pipeline("multilabel")
+    eum.export_saved_model(model, tmp_path / "export")
+    assert b"_XlaMustCompile" not in (tmp_path / "export" / "saved_model.pb").read_bytes()
+    np.save(tmp_path / "x.npy", x)
+    run_python("-c", WITHOUT_THE_PACKAGE, cwd=tmp_path)
+    expected = [omma.decide(model.layers[1](model.layers[0](x))) for _ in range(2)]
+    assert not np.array_equal(*expected)
+    for name in ("eager.npy", "session.npy"):
+        np.testing.assert_array_equal(np.load(tmp_path / name), expected)
+
+
+def test_xla_on_request_and_logits(tmp_path):
+    p, _ = stream("multiclass")
+    omma = OMMA("g_mean", task="multiclass", from_logits=True, num_labels=4)
+    answer = Served(omma, tmp_path, jit_compile=True)("decide", logits=np.log(p))
+    assert b"_XlaMustCompile" in (tmp_path / "saved_model.pb").read_bytes()
+    np.testing.assert_allclose(answer["probabilities"], p, atol=1e-6)
+    np.testing.assert_array_equal(answer["decisions"], omma.decide(np.log(p)))
+
+
+def test_candidates_export(tmp_path, rng):
+    omma = OMMA("f1_macro", task="multilabel", num_labels=50, top_k=2)
+    inputs = {"probabilities": keras.Input((5,)), "indices": keras.Input((5,), dtype="int32")}
+    served = Served(keras.Model(inputs, omma(inputs)), tmp_path)
+    p, indices = rng.random((90, 5)).astype("float32"), np.argsort(rng.random((90, 50)))[:, :5]
+    labels = np.stack([indices[:, 0], np.full(90, -1)], axis=1)
+    answer = served("decide", probabilities=p, indices=indices)
+    served("feedback", labels=labels, **answer)
+    omma.feedback(
+        labels, probabilities=p, decisions=omma.decide(p, indices=indices), indices=indices
+    )
+    np.testing.assert_array_equal(served("get_state")["state"], omma.get_state())
+
+
+def test_padded_sequences_count_only_their_tokens(tmp_path):
+    tokens = keras.Input((None,), dtype="int32", name="tokens")
+    tagger = keras.Model(
+        tokens,
+        keras.layers.Dense(3, "softmax")(keras.layers.Embedding(9, 4, mask_zero=True)(tokens)),
+    )
+    served = Served(keras.Sequential([tagger, OMMA("f1_macro", task="multiclass")]), tmp_path)
+    answer = served("decide", tokens=[[1, 2, 0], [3, 0, 0]])
+    assert answer["decisions"].sum(-1).tolist() == [[1, 1, 0], [1, 0, 0]]
+    served("feedback", labels=[[0, 1, 99], [2, 99, 99]], **answer)
+    assert counts_in(served("get_state")["state"], 3).sum((1, 2)).tolist() == [9, 0]
+
+
+def test_named_inputs_through_nested_models(tmp_path):
+    inputs = {"word": keras.Input((1,), dtype="string"), "age": keras.Input((1,))}
+    word = keras.layers.StringLookup(vocabulary=["a", "b"], output_mode="multi_hot")(inputs["word"])
+    features = keras.layers.concatenate([keras.ops.cast(word, "float32"), inputs["age"]])
+    net = keras.Model(inputs, keras.layers.Dense(1, "sigmoid")(features))
+    model = keras.Sequential([eum.EUMModel(net, weight_decay=0), OMMA("f1")])
+    rows = {"word": tf.constant([["a"], ["z"]]), "age": tf.constant([[1.0], [2.0]])}
+    np.testing.assert_allclose(
+        Served(model, tmp_path)("decide", **rows)["probabilities"], net(rows), rtol=1e-6
+    )
+
+
+def test_a_model_without_omma_has_one_signature(tmp_path):
+    model, omma, x, _ = pipeline("binary")
+    frozen = keras.Sequential([*model.layers[:2], omma.freeze()])
+    served = Served(frozen, tmp_path / "rule")
+    assert list(served.loaded.signatures) == ["serving_default"]
+    np.testing.assert_array_equal(served("serving_default", features=x)["decisions"], model(x))
+    assert list(Served(model.layers[0], tmp_path / "bare")("serving_default", features=x)) == [
+        "probabilities"
+    ]
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+def test_stock_export(stateful, tmp_path):
+    model, _, x, _ = pipeline("binary", stateful=stateful)
+    model.export(str(tmp_path), verbose=False)
+    loaded = tf.saved_model.load(str(tmp_path))
+    for _ in range(2):
+        np.testing.assert_array_equal(loaded.serve(x), model(x))
+
+
+def test_models_that_cannot_be_served_are_refused(tmp_path):
+    hidden = keras.Sequential([network("binary"), OMMA("f1"), keras.layers.Rescaling(2)])
+    for model, options, message in [
+        (hidden, {}, "one decision layer"),
+        (OMMA("f1"), {}, "input_signature"),
+        (network("binary"), {"state": "shared"}, "state='shared'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            eum.export_saved_model(model, tmp_path / "export", **options)
+    assert not (tmp_path / "export").exists()

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+from matplotlib import pyplot
+from sklearn import calibration, metrics
+
+import keras_eum as eum
+from keras_eum import plots
+from tests.support import stream
+
+
+@pytest.fixture
+def ax():
+    yield pyplot.subplots()[1]
+    pyplot.close("all")
+
+
+def test_the_utility_curve_and_its_chosen_point(ax):
+    p, y = stream("binary")
+    assert plots.utility_curve("f1", y, p, ax=ax) is ax
+    curve, _, point = ax.lines
+    for threshold, value in curve.get_xydata()[::40]:
+        assert value == pytest.approx(metrics.f1_score(y, p >= threshold))
+    assert point.get_ydata()[0] == pytest.approx(max(metrics.f1_score(y, p >= t) for t in p))
+
+
+def test_a_constraint_shows_its_parts(ax):
+    p, y = stream("binary")
+    goal = eum.utilities.Constrained("precision", at_least={"recall": 0.9})
+    axes = plots.utility_curve(goal, y, p)
+    assert axes.get_legend_handles_labels()[1][:2] == ["precision", "recall (≥ 0.9)"]
+    assert metrics.recall_score(y, p >= axes.lines[-1].get_xdata()[0]) >= 0.9
+
+
+def test_the_reliability_diagram_equals_scikit_learns(ax):
+    p, y = stream("binary", 2000)
+    observed, predicted = calibration.calibration_curve(y, p[:, 0], n_bins=10)
+    line = plots.reliability_diagram(y, p, ax=ax).lines[1]
+    np.testing.assert_allclose(line.get_data(), [predicted, observed], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("columns", "top_k", "lines"), [(3, None, 4), (12, None, 2), (12, 2, 1)])
+def test_the_stream_history_leaves_the_layer_alone(columns, top_k, lines, ax):
+    p, y = stream("multilabel", 300, columns)
+    omma = eum.layers.OMMA("f1_macro", task="multilabel", top_k=top_k)
+    plots.stream_history(omma, p, y, n_points=5, ax=ax)
+    assert not omma.built and len(ax.lines) == lines
+    assert ax.lines[0].get_ydata()[-1] == pytest.approx(
+        metrics.f1_score(y, omma.replay(p, y), average="macro")
+    )

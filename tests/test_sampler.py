@@ -1,0 +1,254 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import sparse
+
+from keras_eum.data import stratified_batches, stratified_stream
+
+
+def epochs(dataset, count=1):
+    """Rows, labels and weights, each with batches on the first axis."""
+    return [np.stack(part) for part in zip(*dataset.repeat(count).as_numpy_iterator(), strict=True)]
+
+
+def row_weights(rows, weights, count):
+    """What each row weighs in all, over its fair share."""
+    return np.bincount(rows.ravel(), weights.ravel(), count) / weights.size * count
+
+
+def classes_of(counts):
+    y = np.repeat(np.arange(len(counts)), counts)
+    return np.arange(len(y)), y
+
+
+def rare_labels(rng):
+    return (rng.random((400, 4)) < [0.5, 0.1, 0.01, 0]).astype("int32")
+
+
+@given(
+    counts=st.lists(st.integers(1, 300), min_size=2, max_size=10),
+    balance=st.sampled_from([0, 0.5, 1]),
+)
+def test_quotas_are_steady_and_weights_carry_the_priors(counts, balance):
+    x, y = classes_of(counts)
+    rows, labels, weights = epochs(
+        stratified_batches(x, y, batch_size=128, balance=balance, seed=0)
+    )
+    quotas = 128 * np.power(counts, 1.0 - balance) / np.power(counts, 1.0 - balance).sum()
+    assert len(rows) == -(-len(y) // 128)
+    np.testing.assert_array_equal(y[rows], labels)
+    for batch, weight in zip(labels, weights, strict=True):
+        assert (abs(np.bincount(batch, minlength=len(counts)) - quotas) < 1).all()
+        shares = np.bincount(batch, weight, len(counts)) / 128
+        np.testing.assert_allclose(
+            shares[quotas >= 1], (np.array(counts) / len(y))[quotas >= 1], rtol=1e-5
+        )
+
+
+def test_classes_that_outnumber_the_batch_take_turns(rng):
+    x, y = classes_of(np.append(rng.integers(2, 40, 999), 1))
+    _, labels, weights = epochs(stratified_batches(x, y, batch_size=64, balance=1, seed=0), 2)
+    assert len(np.unique(labels[:40])) == 1000
+    np.testing.assert_allclose(
+        np.bincount(labels.ravel(), weights.ravel()) / weights.size,
+        np.bincount(y) / len(y),
+        rtol=0.12,
+    )
+
+
+def test_a_class_is_used_up_before_a_row_repeats():
+    x, y = classes_of([900, 100])
+    rows, labels, _ = epochs(stratified_batches(x, y, batch_size=50, seed=0))
+    assert np.bincount(rows[labels == 0]).max() == 1
+    assert set(np.bincount(rows[labels == 1])[900:]) == {2, 3}
+
+
+@pytest.mark.parametrize("balance", [0, 0.5, 1])
+def test_multilabel_weights_are_unbiased_for_every_row(balance, rng):
+    y = rare_labels(rng)
+    dataset = stratified_batches(
+        np.arange(400), y, batch_size=40, task="multilabel", balance=balance, seed=0
+    )
+    rows, labels, weights = epochs(dataset, 300)
+    np.testing.assert_array_equal(y[rows], labels)
+    np.testing.assert_allclose(row_weights(rows, weights, 400), 1, atol=0.2)
+    assert (labels[..., 2].mean() > 5 * y[:, 2].mean()) == (balance > 0)
+
+
+def stream_of(x, y, **options):
+    return stratified_stream(tf.data.Dataset.from_tensor_slices((x, y)), **options)
+
+
+@pytest.mark.parametrize("make", [stratified_batches, stream_of])
+def test_a_seed_repeats_the_run_and_each_epoch_is_new(make):
+    x, y = classes_of([180, 20])
+
+    def two_epochs(seed):
+        dataset = make(x, y, batch_size=16, seed=seed)
+        assert len(dataset) == 13
+        assert [spec.shape for spec in dataset.element_spec] == [(16,)] * 3
+        return [[batch[0].tolist() for batch in dataset.as_numpy_iterator()] for _ in range(2)]
+
+    first = two_epochs(3)
+    assert first == two_epochs(3) != two_epochs(4)
+    assert first[0] != first[1]
+    assert two_epochs(None) != two_epochs(None)
+
+
+def test_the_global_seed_does_not_matter():
+    def drawn(global_seed):
+        tf.random.set_seed(global_seed)
+        return epochs(stratified_batches(*classes_of([50, 9]), batch_size=8, seed=1))[0]
+
+    np.testing.assert_array_equal(drawn(1), drawn(2))
+
+
+def test_every_kind_of_table_gives_the_same_rows(tmp_path, rng):
+    rows, y = classes_of([30, 10])
+    values = (rng.random((40, 3)) * (rng.random((40, 3)) < 0.4)).astype("float32")
+    np.save(tmp_path / "x.npy", values)
+    frame = pd.DataFrame(values, index=rows[::-1])
+    x = {
+        "row": rows,
+        "tables": (
+            frame,
+            sparse.coo_matrix(values),
+            np.load(tmp_path / "x.npy", mmap_mode="r"),
+            values.tolist(),
+        ),
+        "mixed": pd.DataFrame({"text": [f"r{i}" for i in rows], "number": rows / 2}),
+    }
+    for batch, labels, _ in stratified_batches(x, pd.Series(y), batch_size=8).as_numpy_iterator():
+        for found in batch["tables"]:
+            np.testing.assert_array_equal(found, values[batch["row"]])
+        assert batch["mixed"]["text"].tolist() == [f"r{i}".encode() for i in batch["row"]]
+        np.testing.assert_array_equal(batch["mixed"]["number"], batch["row"] / 2)
+        np.testing.assert_array_equal(labels, y[batch["row"]])
+
+
+def test_one_hot_and_sparse_labels_draw_like_indices():
+    x, y = classes_of([30, 10, 3])
+    expected = epochs(stratified_batches(x, y, batch_size=8, seed=0))
+    for labels in (np.eye(3)[y], sparse.csr_matrix(np.eye(3)[y])):
+        found = epochs(stratified_batches(x, labels, batch_size=8, task="multiclass", seed=0))
+        np.testing.assert_equal(found, [expected[0], np.eye(3)[expected[1]], expected[2]])
+
+
+def test_files_can_be_sampled_first_and_decoded_after(tmp_path):
+    x, y = classes_of([9, 3])
+    paths = [tmp_path / f"{i}.txt" for i in x]
+    for path, label in zip(paths, y, strict=True):
+        path.write_text(str(label))
+    batches = stratified_batches(paths, y, batch_size=4)
+    decoded, labels, _ = epochs(batches.map(lambda p, y, w: (tf.map_fn(tf.io.read_file, p), y, w)))
+    np.testing.assert_array_equal(decoded.astype(int), labels)
+
+
+@pytest.mark.parametrize("shape", [(400,), (400, 4)])
+def test_own_weights_multiply_the_samplers(shape, rng):
+    y, own = rare_labels(rng), rng.random(shape)
+    options = {"batch_size": 8, "task": "multilabel", "seed": 0}
+    rows, _, plain = epochs(stratified_batches(np.arange(400), y, **options))
+    found = epochs(stratified_batches(np.arange(400), y, sample_weight=own, **options))[2]
+    np.testing.assert_allclose(found.T, plain.T * (own / own.mean())[rows].T, rtol=1e-5)
+
+
+@pytest.mark.parametrize("make", [stratified_batches, stream_of])
+def test_workers_take_disjoint_parts_of_one_batch_without_a_seed(make, monkeypatch):
+    monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": {"worker": ["a:1", "b:1"]}}))
+    x, y = classes_of([900, 100])
+    whole, labels, _ = epochs(make(x, y, batch_size=32))
+    contexts = [tf.distribute.InputContext(2, worker, num_replicas_in_sync=4) for worker in (0, 1)]
+    parts = [epochs(make(x, y, batch_size=32, input_context=context))[0] for context in contexts]
+    np.testing.assert_array_equal(np.hstack([part.reshape(-1, 16) for part in parts]), whole)
+    assert set(labels.reshape(-1, 8).sum(1)) <= {1, 2, 3}
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "options", "message"),
+    [
+        ([1, 2], [-1, 1], {}, "class indices.*-1"),
+        ([1, 2], [0.5, 1], {}, r"0\.5"),
+        ([1, 2], [np.nan, 1], {}, "nan"),
+        ([1, 2], ["a", "b"], {}, "LabelEncoder"),
+        ([1, 2], [0, 2], {"task": "binary"}, "0 or 1.*2"),
+        ([1, 2], np.eye(2), {}, "task="),
+        ([1, 2], np.ones((2, 2)), {"task": "multiclass"}, "exactly one"),
+        ([1, 2], 2 * np.eye(2), {"task": "multilabel"}, "0 or 1.*2"),
+        ({"a": [1, 2, 3]}, [0, 1], {}, r"x\['a'\].*\(3,\).*2 rows"),
+        (pd.DataFrame({"a": ["x", None]}), [0, 1], {}, "missing values"),
+        ([], [], {}, "empty"),
+        ([1, 2], [0, 1], {"balance": 2}, "balance=2"),
+        ([1, 2], [0, 1], {"batch_size": 0}, "batch_size=0"),
+        ([1, 2], [0, 1], {"sample_weight": [1, -1]}, "sample_weight.*-1"),
+    ],
+)
+def test_bad_input_is_named(x, y, options, message):
+    with pytest.raises(ValueError, match=message):
+        stratified_batches(x, y, **{"batch_size": 2, **options})
+
+
+def records(folder, x, y):
+    for shard, rows in enumerate(np.array_split(np.arange(len(y)), 3)):
+        with tf.io.TFRecordWriter(str(folder / f"{shard}.tfrecord")) as writer:
+            for row in rows:
+                writer.write(tf.io.serialize_tensor(np.array([x[row], y[row]])).numpy())
+    dataset = tf.data.TFRecordDataset(sorted(map(str, folder.glob("*.tfrecord"))))
+    return dataset.map(
+        lambda record: tuple(tf.unstack(tf.reshape(tf.io.parse_tensor(record, tf.int64), [2])))
+    )
+
+
+@pytest.mark.parametrize("source", ["counted", "given", "per class"])
+def test_a_class_sorted_stream_is_stratified_and_weighted(source, tmp_path):
+    x, y = classes_of([1600, 0, 100, 4])
+    dataset = records(tmp_path, x, y)
+    if source == "per class":
+        dataset = [tf.data.Dataset.from_tensor_slices((x[y == j], y[y == j])) for j in range(4)]
+    counts = np.bincount(y) if source == "given" else None
+    batches = stratified_stream(
+        dataset, batch_size=30, balance=1, class_counts=counts, buffer_size=32, seed=0
+    )
+    rows, labels, weights = epochs(batches, 3)
+    np.testing.assert_array_equal(y[rows], labels)
+    for batch, weight in zip(labels, weights, strict=True):
+        assert np.bincount(batch).tolist() == [10, 0, 10, 10]
+        np.testing.assert_allclose(
+            np.bincount(batch, weight) / 30, np.bincount(y) / len(y), rtol=1e-5
+        )
+    # The common class is drawn from all of its files, though an epoch takes a third of it.
+    np.testing.assert_allclose(
+        np.bincount(rows[labels == 0] // 400) / (labels == 0).sum(), 0.25, atol=0.05
+    )
+
+
+def test_a_multilabel_stream_is_weighted_back(rng):
+    y = rare_labels(rng)
+    rows, labels, weights = epochs(
+        stream_of(np.arange(400), y, batch_size=40, task="multilabel", seed=0), 30
+    )
+    np.testing.assert_array_equal(y[rows], labels)
+    np.testing.assert_allclose((labels * weights[..., None]).mean((0, 1)), y.mean(0), rtol=0.1)
+    assert labels[..., 2].mean() > 5 * y[:, 2].mean()
+
+
+def test_bad_streams_are_named():
+    dataset = tf.data.Dataset.from_tensor_slices(classes_of([5, 5, 5]))
+    for source, options, message in [
+        (dataset.batch(2), {}, "unbatched"),
+        (dataset.repeat(), {}, "infinite"),
+        (dataset.take(0), {}, "empty"),
+        (dataset.map(lambda x, y: (x, y - 1)), {}, "class indices.*-1"),
+        (dataset, {"class_counts": [0.9, 0.1]}, "whole numbers"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            stratified_stream(source, batch_size=4, **options)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="class_counts` lacks"):
+        list(stratified_stream(dataset, batch_size=4, class_counts=[5, 5]))
+    with pytest.raises(TypeError, match="stratified_stream"):
+        stratified_batches(dataset, None, batch_size=4)

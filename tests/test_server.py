@@ -1,0 +1,113 @@
+"""The serving example, as a real server on loopback."""
+
+import os
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import numpy as np
+import psutil
+
+import keras_eum as eum
+from tests.support import ROOT, counts_in, stream
+
+SERVING = ROOT / "examples" / "serving"
+snapshots = runpy.run_path(str(SERVING / "snapshots.py"))
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.2)
+
+
+@contextmanager
+def server(folder):
+    """Ends with SIGKILL, so that nothing is saved on the way out."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [
+        sys.executable,
+        SERVING / "serve.py",
+        folder,
+        f"--port={port}",
+        "--snapshot-seconds=0.2",
+    ]
+    variables = {**os.environ, "BENTOML_HOME": str(folder / "bentoml")}
+    process = subprocess.Popen(command, env=variables, start_new_session=True)
+    try:
+        with httpx.Client(
+            base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False
+        ) as client:
+
+            def ready():
+                assert process.poll() is None
+                try:
+                    return client.get("/readyz").is_success
+                except httpx.TransportError:
+                    return False
+
+            wait_until(ready)
+            yield client
+    finally:
+        parent = psutil.Process(process.pid)
+        for one in [parent, *parent.children(recursive=True)]:
+            one.kill()
+        process.wait()
+
+
+def test_the_server_counts_every_row_and_resumes_after_a_kill(tmp_path):
+    p, y = stream("binary", 2000)
+    omma = eum.layers.OMMA("f1", num_labels=1)
+    eum.export_saved_model(omma, tmp_path)
+
+    def post(route, **inputs):
+        return client.post(route, json={"inputs": inputs})
+
+    def request(rows):
+        answer = post("/decide", probabilities=p[rows].tolist()).raise_for_status().json()
+        post("/feedback", labels=y[rows, None].tolist(), **answer).raise_for_status()
+
+    with server(tmp_path) as client:
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(request, np.split(np.arange(2000), 40)))
+        refused = post("/decide", probabilities=[[1.5]])
+        assert refused.status_code == 400 and "between 0 and 1" in refused.text
+        assert post("/decide", wrong=[[0.5]]).status_code == 400
+        assert post("/decide", probabilities=[]).json()["decisions"] == []
+        state = np.array(client.post("/state").json()["state"])
+        assert counts_in(state, 1).sum((1, 2)).tolist() == [2000, 0]
+        wait_until(lambda: np.array_equal(snapshots["read"](tmp_path / "omma_state.npy"), state))
+
+    omma.set_state(state)
+    with server(tmp_path) as client:
+        np.testing.assert_array_equal(client.post("/state").json()["state"], state)
+        np.testing.assert_array_equal(
+            post("/decide", probabilities=p.tolist()).json()["decisions"], omma.decide(p)
+        )
+
+
+KILLED_WHILE_WRITING = """
+import os, signal, sys, numpy, snapshots
+def save_half(file, state):
+    file.write(b"half of a file")
+    file.flush()
+    os.kill(os.getpid(), signal.SIGKILL)
+numpy.save = save_half
+snapshots.write(sys.argv[1], numpy.ones(9))
+"""
+
+
+def test_a_kill_during_a_snapshot_leaves_the_previous_one(tmp_path):
+    path = tmp_path / "state.npy"
+    snapshots["write"](path, np.arange(9.0))
+    killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, path], cwd=SERVING)
+    assert killed.returncode == -signal.SIGKILL
+    np.testing.assert_array_equal(snapshots["read"](path), np.arange(9.0))
