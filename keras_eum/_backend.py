@@ -111,6 +111,10 @@ def require(holds: Tensor, values: Tensor, problem: str, remedy: str) -> Tensor:
     A failure raises at once on concrete values, and at run time in a TensorFlow
     graph. XLA can do neither, so callers turn a false result into NaN.
     """
+    if on_tensorflow() and len(holds.shape) == 2 and in_xla():
+        # On a CPU, XLA multiplies several times faster than it reduces.
+        failures = tf.cast(~holds, tf.float32)
+        return tf.reduce_sum(tf.linalg.matvec(failures, tf.ones(tf.shape(holds)[1:]))) == 0
     verdict = ops.all(holds)
     if is_concrete(verdict):
         if not bool(verdict):

@@ -62,7 +62,10 @@ def _as_float(name: str, values: Any) -> Tensor:
 
 def ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
     """A quotient that is 0 for 0/0, with a finite gradient there."""
-    return numerator / ops.where(denominator > NEGLIGIBLE, denominator, ops.ones_like(denominator))
+    safe = ops.where(denominator > NEGLIGIBLE, denominator, ops.ones_like(denominator))
+    # The product's gradient takes one division, not three; the correction keeps 1 exactly 1.
+    product = numerator * ops.reciprocal(safe)
+    return product + ops.stop_gradient(numerator / safe - product)
 
 
 def four_cells(counts: Counts) -> Counts:
@@ -106,8 +109,9 @@ def row_counts(labels: Tensor, decisions: Tensor, weights: Any, *, full_matrix: 
     positive = labels if weights is None else weights * labels
     if full_matrix:
         return (positive[..., :, None] * decisions[..., None, :],)
-    negative, rejected = (1 if weights is None else weights) - positive, 1 - decisions
-    return positive * decisions, negative * decisions, positive * rejected, negative * rejected
+    tp = positive * decisions
+    fp = (decisions if weights is None else weights * decisions) - tp
+    return tp, fp, positive - tp, (1 if weights is None else weights) - positive - fp
 
 
 def count(labels: Tensor, decisions: Tensor, weights: Any, *, full_matrix: bool) -> Counts:

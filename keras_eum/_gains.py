@@ -47,7 +47,7 @@ def line_of(prices: Counts) -> Line:
 
 
 def tie_tolerant(slope: Tensor, offset: Tensor) -> Line:
-    return Line(slope, offset + _TIE * ops.abs(offset))
+    return Line(slope, offset * (1 - _TIE))
 
 
 class Objective:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -167,53 +167,59 @@ def read_rows(
     ignore_class: int | None = None,
     dtype: str | None = None,
     name: str = "y_pred",
-    allow_empty: bool = False,
     whole_rows: bool = False,
 ) -> Rows:
     """Checks a batch and flattens it. `name` is what the caller calls `y_pred`.
 
     Outputs without weight become zero; with `whole_rows`, only where all of a row's do.
     """
-    mask = _keras_private.mask_of(y_pred)
-    outputs, labels = as_tensor(name, y_pred), as_tensor("y_true", y_true)
+    outputs = as_tensor(name, y_pred)
     dtype = dtype or ("float64" if dtype_of(outputs) == "float64" else "float32")
-    columns = column_count(name, outputs.shape)
-    if len(outputs.shape) == 1:
-        outputs = ops.expand_dims(outputs, -1)
-    if 0 in tuple(outputs.shape) and not allow_empty and replica_count() == 1:
+    column_count(name, outputs.shape)
+    if 0 in tuple(outputs.shape) and replica_count() == 1:
         raise ValueError(
             f"`{name}` is empty. Received: shape {tuple(outputs.shape)}. Pass at least one row."
         )
-    labels = align_labels(labels, outputs, name)
-    index_labels = labels.shape[-1] == 1
-    task = resolve_task(task, columns, index_labels=index_labels)
+    outputs = ops.cast(outputs if len(outputs.shape) > 1 else outputs[:, None], dtype)
+    weights = {"sample_weight": sample_weight, "the Keras mask": _keras_private.mask_of(y_pred)}
+    rows = read_labels(y_true, outputs, weights, task, ignore_class, name)
+    # Padding may hold anything, and NaN times a zero weight is still NaN.
+    counted = ops.any(rows.weights > 0, axis=-1, keepdims=True) if whole_rows else rows.weights > 0
+    outputs = ops.where(counted, rows.outputs, ops.zeros_like(rows.outputs))
+    return replace(
+        rows, outputs=outputs, valid=rows.valid & check_outputs(name, outputs, from_logits)
+    )
 
-    weights = ops.ones_like(outputs[..., :1], dtype=dtype)
-    valid = ops.convert_to_tensor(True)
-    if sample_weight is not None:
-        weights = weights * _align_weights("sample_weight", sample_weight, outputs, dtype)
-    if mask is not None:
-        weights = weights * _align_weights("the Keras mask", mask, outputs, dtype)
+
+def read_labels(
+    y_true: Any,
+    outputs: Tensor,
+    factors: dict[str, Any],
+    task: Task | None,
+    ignore_class: int | None,
+    name: str,
+) -> Rows:
+    """Rows whose labels are checked, but not their `outputs`. `factors` multiply into weights."""
+    dtype, columns = dtype_of(outputs), outputs.shape[-1]
+    labels = align_labels(as_tensor("y_true", y_true), outputs, name)
+    task = resolve_task(task, columns, index_labels=labels.shape[-1] == 1)
+    weights, valid = ops.ones_like(outputs[..., :1]), ops.convert_to_tensor(True)
+    for factor_name, factor in factors.items():
+        if factor is not None:
+            weights = weights * _align_weights(factor_name, factor, outputs, dtype)
     weights = ops.reshape(weights, (-1, weights.shape[-1]))
-    if sample_weight is not None:
+    if factors.get("sample_weight") is not None:
         valid = require(
             (weights >= 0) & (weights < np.inf),
             weights,
             "`sample_weight` must be finite and not negative",
             "Use a weight of zero to leave a row out.",
         )
-
     # float32 holds every class index below 2**24 exactly; half precision would not.
     labels = ops.reshape(ops.cast(labels, dtype), (-1, labels.shape[-1]))
     read = _read_classes if task == "multiclass" else _read_flags
     labels, weights, labels_valid = read(labels, weights, columns, ignore_class)
-
-    outputs = ops.reshape(ops.cast(outputs, dtype), (-1, columns))
-    # Padding may hold anything, and NaN times a zero weight is still NaN.
-    counted = ops.any(weights > 0, axis=-1, keepdims=True) if whole_rows else weights > 0
-    outputs = ops.where(counted, outputs, ops.zeros_like(outputs))
-    valid = valid & labels_valid & check_outputs(name, outputs, from_logits)
-    return Rows(task, labels, outputs, weights, valid)
+    return Rows(task, labels, ops.reshape(outputs, (-1, columns)), weights, valid & labels_valid)
 
 
 def _fits(shape: tuple[int | None, ...], wanted: tuple[int | None, ...]) -> bool:

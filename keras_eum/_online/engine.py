@@ -14,7 +14,7 @@ from keras_eum._online.state import Layout, State
 
 # XLA compiles once for a fixed chunk. A small one wastes little on a one-row call.
 _XLA_CHUNK_ENTRIES = 2**16
-_GRAPH_CHUNK_ENTRIES = 2**20
+_GRAPH_CHUNK_ENTRIES = 2**17
 # Keeps `decay ** rows` within float64 at the shortest half-life.
 _MOST_CANDIDATE_ROWS = 512
 

@@ -58,15 +58,17 @@ class Policy:
     def smoothed(self, counts: Counts) -> Counts:
         return self.objective.smoothed(counts, self.smoothing)
 
-    def added(self, rows: Batch, p: Tensor, decisions: Tensor) -> Counts:
-        """What the rows add, with `p` in place of each label that is unknown."""
+    def targets(self, rows: Batch, p: Tensor) -> Tensor:
+        """The labels, with `p` in place of each that is unknown."""
         if rows.labels is None:
-            labels = countable(p)
-        elif rows.observed is None:
-            labels = doubled(rows.labels)
-        else:
-            labels = tf.where(rows.observed > 0, doubled(rows.labels), countable(p))
-        return row_counts(labels, decisions, None, full_matrix=self.objective.full_matrix)
+            return countable(p)
+        if rows.observed is None:
+            return doubled(rows.labels)
+        return tf.where(rows.observed > 0, doubled(rows.labels), countable(p))
+
+    def added(self, rows: Batch, p: Tensor, decisions: Tensor) -> Counts:
+        full_matrix = self.objective.full_matrix
+        return row_counts(self.targets(rows, p), decisions, None, full_matrix=full_matrix)
 
     def aged(self, counts: Counts, rows: Tensor | None = None) -> Counts:
         if self.decay == 1:

@@ -10,8 +10,8 @@ from keras_eum._tasks import (
     LABEL_REMEDY,
     align_labels,
     column_count,
+    read_labels,
     read_probabilities,
-    read_rows,
     with_same_rows,
 )
 
@@ -103,15 +103,8 @@ def read(
         return batch, valid & sound
     if "y_true" not in request:
         return Batch(p), valid
-    rows = read_rows(
-        request["y_true"],
-        p,
-        active,
-        task=objective.task,
-        ignore_class=ignore_class,
-        name="probabilities",
-        allow_empty=True,
-    )
+    factors = {"padding": active}
+    rows = read_labels(request["y_true"], p, factors, objective.task, ignore_class, "probabilities")
     return Batch(p, rows.labels, None if ignore_class is None else rows.weights), valid & rows.valid
 
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from keras_eum._backend import Tensor, tf
+from keras_eum._backend import Tensor, in_xla, tf
 from keras_eum._confusion import Counts, add
 from keras_eum._online.policy import Policy, Walk, doubled
 from keras_eum._online.requests import Batch
 
 # Beyond this, a pass over a block costs more than the loop's overhead that it saves.
-_MOST_BLOCK_CELLS = 128
+_MOST_BLOCK_CELLS = 320
+# Up to this, XLA's cost for each kernel outweighs the work, so the counts share one tensor.
+_MOST_STACKED_LABELS = 256
 _BLOCK_ENTRIES = 4096
 
 
@@ -29,7 +31,7 @@ def walk_batch(
     )
     cells = objective.num_labels ** (2 if objective.full_matrix else 1)
     if only_counts_change and not xla and cells <= _MOST_BLOCK_CELLS:
-        return _by_blocks(policy, walk, batch, length, min(2048, max(64, _BLOCK_ENTRIES // cells)))
+        return _by_blocks(policy, walk, batch, length, min(2048, max(32, _BLOCK_ENTRIES // cells)))
     return _by_rows(policy, walk, batch, length)
 
 
@@ -38,10 +40,13 @@ def _take(batch: Batch, at: Any) -> Batch:
 
 
 def _scan(
-    step: Callable[[Any, Batch], tuple[Tensor, Any]], carry: Any, batch: Batch, length: Tensor
+    step: Callable[[Any, Batch, Tensor], tuple[Tensor, Any]],
+    carry: Any,
+    batch: Batch,
+    length: Tensor,
 ) -> tuple[Tensor, Any]:
     def body(i: Tensor, carry: Any, decided: Any) -> tuple[Tensor, Any, Any]:
-        decisions, carry = step(carry, _take(batch, i))
+        decisions, carry = step(carry, _take(batch, i), i)
         return i + 1, carry, decided.write(i, tf.cast(decisions, tf.float32))
 
     decided = tf.TensorArray(tf.float32, tf.shape(batch.p)[0], element_shape=batch.p.shape[1:])
@@ -50,16 +55,48 @@ def _scan(
 
 
 def _by_rows(policy: Policy, walk: Walk, batch: Batch, length: Tensor) -> tuple[Tensor, Walk]:
-    def step(walk: Walk, row: Batch) -> tuple[Tensor, Walk]:
-        p, offsets = policy.corrected(row, walk.offsets), walk.offsets
-        decisions = policy.choose(policy.smoothed(walk.counts), walk.multipliers, p, row)
-        if policy.correction_rate and row.labels is not None:
-            offsets = policy.next_offsets(offsets, *policy.surprises(row, p))
-        counts = add(policy.aged(walk.counts), policy.added(row, p, decisions))
-        clock = walk.clock + 1 if policy.objective.constrained else walk.clock
-        return decisions, Walk(counts, offsets, policy.next_multipliers(walk, 1.0), clock)
+    """True negatives are left out of the loop, and cost nothing unless the utility reads them."""
+    totals = sum(walk.counts)
+    stacked = in_xla() and policy.objective.num_labels <= _MOST_STACKED_LABELS
 
-    return _scan(step, walk, batch, length)
+    def pack(counts: Counts) -> Counts:
+        return (tf.stack(counts),) if stacked else counts
+
+    def unpack(counts: Counts) -> Counts:
+        return tuple(tf.unstack(counts[0])) if stacked else counts
+
+    def completed(counts: Counts, rows: Tensor) -> Counts:
+        if policy.objective.full_matrix:
+            return counts
+        seen = (
+            doubled(rows) if policy.decay == 1 else (1 - policy.fading(rows)) / (1 - policy.decay)
+        )
+        return *counts, tf.nn.relu(policy.aged((totals,), rows)[0] + seen - sum(counts))
+
+    def step(carry: dict[str, Any], row: Batch, i: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        now = walk._replace(**carry, clock=walk.clock + doubled(i))
+        now = now._replace(counts=completed(unpack(now.counts), i))
+        p = policy.corrected(row, now.offsets)
+        decisions = policy.choose(policy.smoothed(now.counts), now.multipliers, p, row)
+        added = pack(policy.added(row, p, decisions)[:3])
+        changed = {"counts": add(policy.aged(carry["counts"]), added)}
+        if "offsets" in carry:
+            changed["offsets"] = policy.next_offsets(now.offsets, *policy.surprises(row, p))
+        if "multipliers" in carry:
+            changed["multipliers"] = policy.next_multipliers(now, 1.0)
+        return decisions, changed
+
+    # Without XLA each operation and loop variable costs about a microsecond a row.
+    start = {"counts": pack(walk.counts[:3])}
+    if policy.objective.constrained:
+        start["multipliers"] = walk.multipliers
+    if policy.correction_rate and batch.labels is not None:
+        start["offsets"] = walk.offsets
+    elif not policy.correction_rate and not in_xla():
+        p = doubled(batch.p)
+        batch = Batch(p, policy.targets(batch, p))
+    decisions, end = _scan(step, start, batch, length)
+    return decisions, walk._replace(**{**end, "counts": completed(unpack(end["counts"]), length)})
 
 
 def _by_blocks(
@@ -113,7 +150,7 @@ def _by_candidates(policy: Policy, walk: Walk, batch: Batch, length: Tensor) -> 
     m = policy.objective.num_labels
     true_negative = tf.constant([0, 0, 0, 1], tf.float64)
 
-    def step(carry: tuple[Tensor, ...], row: Batch) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def step(carry: tuple[Tensor, ...], row: Batch, _: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         table, totals, scale, rows_seen, offsets = carry
         assert row.indices is not None
         places = row.indices[:, None]
