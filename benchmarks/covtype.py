@@ -9,21 +9,25 @@ from benchmarks import datasets, training
 from benchmarks.harness import Benchmark, Record, seeds, spread, table, values
 
 STEPS = 10_000
-# The recipe, the batch size and the momentum of the running counts.
+# The recipe, the batch size, the momentum of the running counts, and the normalization.
 ROWS = {
-    "Cross-entropy": ("cross-entropy", 256, None),
-    "`UtilityLoss`": ("ours", 256, None),
-    "`UtilityLoss`, batches of 16": ("ours", 16, None),
-    "`UtilityLoss`, batches of 16, running counts": ("ours", 16, 0.98),
+    "Cross-entropy": ("cross-entropy", 256, None, "batch"),
+    "`UtilityLoss`": ("ours", 256, None, "batch"),
+    "`UtilityLoss`, batches of 16": ("ours", 16, None, "batch"),
+    "`UtilityLoss`, batches of 16, running counts": ("ours", 16, 0.98, "batch"),
+    "Layer normalization: `UtilityLoss`": ("ours", 256, None, "layer"),
+    "Layer normalization: batches of 16": ("ours", 16, None, "layer"),
+    "Layer normalization: batches of 16, running counts": ("ours", 16, 0.98, "layer"),
 }
 
 
 def jobs(quick: bool) -> list[Record]:
-    return [{"row": row, "seed": seed} for row in ROWS for seed in seeds(3, quick)]
+    counts = {"batch": 3, "layer": 2}
+    return [{"row": row, "seed": s} for row in ROWS for s in seeds(counts[ROWS[row][-1]], quick)]
 
 
 def run(row: str, seed: int, quick: bool) -> Record:
-    method, batch_size, momentum = ROWS[row]
+    method, batch_size, momentum, normalization = ROWS[row]
     data = datasets.split("covtype", seed, 4, quick=quick)
     how = replace(training.recipe(method, data, "f1"), count_momentum=momentum)
     # Smaller batches take more steps over as many rows, scaled as is usual for Adam.
@@ -34,6 +38,7 @@ def run(row: str, seed: int, quick: bool) -> Record:
         (training.QUICK_STEPS if quick else STEPS) * times,
         seed,
         batch_size=batch_size,
+        layer_norm=normalization == "layer",
         learning_rate=3e-3 / times**0.5,
     )
     return {

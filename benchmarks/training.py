@@ -42,14 +42,21 @@ class Run:
     seconds: float
 
 
-def network(features: int, columns: int, *, width: int = 128, images: bool = False) -> keras.Model:
+def network(
+    features: int, columns: int, *, images: bool = False, layer_norm: bool = False
+) -> keras.Model:
     layers = [keras.Input((features,))]
-    hidden = [keras.layers.Dense(width), keras.layers.Dense(width)]
+    hidden = [keras.layers.Dense(128), keras.layers.Dense(128)]
     if images:
         layers.append(keras.layers.Reshape((28, 28, 1)))
         hidden = [keras.layers.Conv2D(8, 4, strides=3), keras.layers.Conv2D(16, 3, strides=2)]
     for layer in hidden:
-        layers += [layer, keras.layers.BatchNormalization(momentum=0.95), keras.layers.ReLU()]
+        norm = (
+            keras.layers.LayerNormalization()
+            if layer_norm
+            else keras.layers.BatchNormalization(momentum=0.95)
+        )
+        layers += [layer, norm, keras.layers.ReLU()]
     return keras.Sequential([*layers, keras.layers.Flatten(), keras.layers.Dense(columns)])
 
 

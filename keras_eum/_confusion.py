@@ -68,6 +68,10 @@ def ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
     return product + ops.stop_gradient(numerator / safe - product)
 
 
+def stacked_shape(num_labels: int, full_matrix: bool) -> tuple[int, ...]:
+    return (1, num_labels, num_labels) if full_matrix else (4, num_labels)
+
+
 def four_cells(counts: Counts) -> Counts:
     if len(counts) == 4:
         return counts

@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_eum import _backend
 from keras_eum._backend import Tensor, dtype_of
-from keras_eum._confusion import Counts, to_confusion, to_shares
+from keras_eum._confusion import Counts, stacked_shape, to_confusion, to_shares
 from keras_eum._tasks import Task
 from keras_eum.utilities._averaged import Averaged
 from keras_eum.utilities._base import Utility
@@ -69,9 +69,7 @@ class Objective:
 
     @property
     def counts_shape(self) -> tuple[int, ...]:
-        """The shape of the counts, stacked."""
-        m = self.num_labels
-        return (1, m, m) if self.full_matrix else (4, m)
+        return stacked_shape(self.num_labels, self.full_matrix)
 
     @property
     def counts_spec(self) -> Counts:

@@ -1,4 +1,7 @@
-"""`EUMModel`: the EUM paper's training step around any network."""
+"""`EUMModel`: the EUM paper's objective around any network.
+
+It changes the training step through `compute_loss`, which `train_step` calls on every backend.
+"""
 
 from __future__ import annotations
 
@@ -96,12 +99,19 @@ class EUMModel(BuildsFromOneReplica):
         # The network casts its own inputs; ids must not pass through half precision first.
         self.autocast = False
         self.built = network.built
+        if hasattr(network, "output_names"):
+            self.output_names = network.output_names
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         return self.network(inputs, training=training)
 
     def build(self, input_shape: Any) -> None:
-        """The network builds itself at its first call."""
+        pass  # the network builds itself at its first call
+
+    def export(self, *args: Any, **kwargs: Any) -> Any:
+        # Inference is the network alone, and only the network knows its inputs.
+        owner: Any = self.network if isinstance(self.network, keras.Model) else super()
+        return owner.export(*args, **kwargs)
 
     def get_build_config(self) -> dict[str, Any] | None:
         return {"built": True} if self.built else None
@@ -138,7 +148,7 @@ class EUMModel(BuildsFromOneReplica):
         self._loss_weight = (keras.tree.flatten(loss_weights) or [None])[0]
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
-        """Keras skips this for a model with its own `compile`."""
+        # Keras skips this for a model with its own `compile`.
         self.compile(**keras.saving.deserialize_keras_object(config))
         if self.built:
             self.optimizer.build(self.trainable_variables)

@@ -109,7 +109,7 @@ def reliability_diagram(
 
 
 def stream_history(
-    omma: OMMA, probabilities: Any, y_true: Any, *, n_points: int = 100, ax: Any = None
+    omma: OMMA, y_true: Any, probabilities: Any, *, n_points: int = 100, ax: Any = None
 ) -> Any:
     """The running utility and the thresholds as a copy of `omma` replays a stream.
 

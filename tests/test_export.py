@@ -231,3 +231,19 @@ def test_models_that_cannot_be_served_are_refused(tmp_path):
         with pytest.raises(ValueError, match=message):
             eum.export_saved_model(model, tmp_path / "export", **options)
     assert not (tmp_path / "export").exists()
+
+
+def test_a_models_other_outputs_are_kept(tmp_path):
+    features = keras.Input((5,), name="features")
+    hidden = keras.layers.Dense(3)(features)
+    decisions = OMMA("f1")(keras.layers.Dense(1, "sigmoid")(hidden))
+    answer = Served(keras.Model(features, [hidden, decisions]), tmp_path)(
+        "decide", features=np.ones((2, 5))
+    )
+    assert {name: value.shape[1] for name, value in answer.items()} == {
+        "output_0": 3,
+        "probabilities": 1,
+        "decisions": 1,
+    }
+    with pytest.raises(ValueError, match="Rename"):
+        eum.export_saved_model(keras.Model(features, {"state": hidden, "d": decisions}), tmp_path)

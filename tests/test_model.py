@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from sklearn.metrics import precision_score
 
 import keras_eum as eum
@@ -137,3 +138,19 @@ def test_a_network_without_an_input_builds_in_fit(tmp_path):
     model.fit(x, y, verbose=0)
     model.save(tmp_path / "model.keras")
     np.testing.assert_array_equal(keras.saving.load_model(tmp_path / "model.keras")(x), model(x))
+
+
+def test_named_outputs_and_stock_export(tmp_path):
+    x, y = table("binary")
+    features = keras.Input((5,))
+    inner = keras.Model(
+        features, [keras.layers.Dense(1, "sigmoid", name=n)(features) for n in "ab"]
+    )
+    model, logs = eum.EUMModel(inner, weight_decay=0), []
+    for one in (inner, model):
+        one.compile("sgd", loss={"a": UtilityLoss("f1"), "b": "binary_crossentropy"})
+        logs.append(one.evaluate(x, {"a": y, "b": y}, verbose=0))
+    assert logs[0] == logs[1]
+    model.export(str(tmp_path), verbose=False)
+    loaded = tf.saved_model.load(str(tmp_path))
+    np.testing.assert_allclose(loaded.serve(x), model(x), atol=1e-6)

@@ -348,3 +348,37 @@ def test_calls_work_inside_a_users_own_graph():
     p, y = stream("binary")
     omma = OMMA("f1", num_labels=1)
     np.testing.assert_array_equal(tf.function(omma.replay)(p, y), omma_f1_loop(p, flags(y, p))[0])
+
+
+@pytest.mark.parametrize("unit", [0.001, 1, 1000])
+def test_a_constraint_holds_in_any_unit_of_a_users_objective(unit):
+    p, y = stream("binary", 20_000)
+    goal = eum.utilities.Constrained(
+        lambda c: unit * (50 * c.tp - 4 * c.fp), at_least={"precision": 0.7}
+    )
+    assert metrics.precision_score(y, OMMA(goal).replay(p, y)) == pytest.approx(0.7, abs=0.01)
+
+
+def test_nested_constraints_keep_their_order_in_a_config():
+    p, y = stream("binary", 2000)
+    omma = OMMA(eum.utilities.Constrained(FLOOR, at_most={"positive_rate": 0.9}))
+    omma.replay(p, y)
+    copy = OMMA.from_config(omma.get_config())
+    copy.set_state(omma.get_state())
+    assert copy.thresholds() == omma.thresholds()
+
+
+def test_merging_keeps_the_correction_of_a_replica_that_only_got_labels():
+    p, y = stream("binary", 500)
+    first, second = (OMMA("f1", correction_rate=0.01) for _ in range(2))
+    decisions, receipt = first.decide(p / 4, return_receipt=True)
+    second.set_state(common := first.get_state())
+    first.decide(p / 4)
+    second.feedback(y, probabilities=p / 4, decisions=decisions, receipt=receipt)
+    merged = eum.merge_states(common, [first.get_state(), second.get_state()])
+    assert merged[-1] == pytest.approx(second.get_state()[-1]) and merged[-1] > 0.1
+
+
+def test_one_multilabel_row_is_not_taken_for_a_column():
+    with pytest.raises(ValueError, match="even for one row"):
+        OMMA("f1_macro", task="multilabel").decide([0.9, 0.1, 0.3])

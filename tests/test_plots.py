@@ -42,7 +42,7 @@ def test_the_reliability_diagram_equals_scikit_learns(ax):
 def test_the_stream_history_leaves_the_layer_alone(columns, top_k, lines, ax):
     p, y = stream("multilabel", 300, columns)
     omma = eum.layers.OMMA("f1_macro", task="multilabel", top_k=top_k)
-    plots.stream_history(omma, p, y, n_points=5, ax=ax)
+    plots.stream_history(omma, y, p, n_points=5, ax=ax)
     assert not omma.built and len(ax.lines) == lines
     assert ax.lines[0].get_ydata()[-1] == pytest.approx(
         metrics.f1_score(y, omma.replay(p, y), average="macro")

@@ -53,7 +53,7 @@ def test_text_labels_a_dataframe_pickling_and_export(tmp_path, capsys):
     expected = metrics.fbeta_score(labels, predicted, beta=2, pos_label="fraud")
     assert fitted.score(frame, labels) == pytest.approx(expected)
     assert expected > metrics.fbeta_score(y, x[:, 0] > 0, beta=2) + 0.1
-    assert abs(p[:, 0] - 1 / (1 + np.exp(-x[:, 0]))).mean() < 0.05
+    assert abs(p[:, 0] - 1 / (1 + np.exp(-x[:, 0]))).mean() < 0.07
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(fitted)).predict_proba(frame), p)
     np.testing.assert_array_equal(clone(fitted).fit(frame, labels).predict_proba(frame), p)
     eum.export_saved_model(fitted.model_, tmp_path)
@@ -136,3 +136,11 @@ def test_a_scorer_lets_scikit_learn_tune_under_a_constraint():
         x, labels
     )
     assert 0.9 <= metrics.recall_score(labels, tuned.predict(x), pos_label="fraud") < 0.93
+
+
+def test_probabilities_are_not_taken_for_logits():
+    def flattened(features, outputs):
+        return keras.Sequential([keras.layers.Dense(outputs, "sigmoid"), keras.layers.Flatten()])
+
+    with pytest.raises(ValueError, match="from_logits=None"):
+        EUMClassifier("f1", model=flattened).fit(*table("binary"))

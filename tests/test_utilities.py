@@ -68,8 +68,12 @@ def oracle(name, task, y, d, w, columns):
     def formula(y, d, w):
         if stem in RATES:
             return RATES[stem](y, d, w)
+        skips_absent = average is None and task == "multiclass"
+        labels = np.unique(y) if skips_absent else [0, 1]
         return MEANS[stem](
-            metrics.recall_score(y, d, labels=np.unique(y), average=None, sample_weight=w)
+            metrics.recall_score(
+                y, d, labels=labels, zero_division=0, average=None, sample_weight=w
+            )
         )
 
     if average is None or task == "binary":
@@ -226,3 +230,8 @@ def test_any_feasible_model_ranks_above_any_infeasible_one(objective):
 def test_a_bound_met_exactly_is_met():
     goal = Constrained("precision", at_least={"recall": 0.9})
     assert score(goal, [1] * 10 + [0] * 3, [1] * 9 + [0] * 4) == 1
+
+
+@pytest.mark.parametrize("name", ["g_mean_macro", "h_mean_macro"])
+def test_predicting_nothing_earns_nothing_on_labels_without_positives(name):
+    assert score(name, [[1, 0, 0], [0, 0, 0]], np.zeros((2, 3)), task="multilabel") == 0

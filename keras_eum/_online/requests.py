@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from keras_eum._backend import Tensor, in_xla, require, tf
 from keras_eum._gains import Objective
 from keras_eum._tasks import (
     LABEL_REMEDY,
+    Task,
     align_labels,
+    as_tensor,
     column_count,
     read_labels,
     read_probabilities,
@@ -27,6 +29,27 @@ class Batch(NamedTuple):
     observed: Tensor | None = None  # None where every label was
     indices: Tensor | None = None  # padding points one past the last label
     allowed: Tensor | None = None  # which columns are candidates
+
+
+def from_arguments(given: dict[str, Any], task: Task | None) -> Request:
+    for name in ("probabilities", "y_true", "decisions"):
+        if name in given and given[name] is None:
+            raise ValueError(f"`{name}` is None. Pass one for each row.")
+    request = {name: as_tensor(name, part) for name, part in given.items() if part is not None}
+    shape = request["probabilities"].shape
+    if task == "multilabel" and shape.rank == 1:
+        raise ValueError(
+            f"`probabilities` has shape {shape}, which could be one row or one label. Pass "
+            "shape (rows, labels), even for one row."
+        )
+    ids = request.get("y_true") if "indices" in request else None
+    if ids is not None and ids.shape.rank == shape.rank > 1 and ids.shape[-1] not in (None, 1):
+        # Callers pad to each batch's longest row; a few widths keep the compilations few.
+        extra = 2 ** max(3, (ids.shape[-1] - 1).bit_length()) - ids.shape[-1]
+        ids = ids if ids.dtype == tf.int32 else tf.cast(ids, tf.float64)
+        padding = [[0, 0]] * (shape.rank - 1) + [[0, extra]]
+        request["y_true"] = tf.pad(ids, padding, constant_values=-1)
+    return request
 
 
 def flatten(request: Request, mask: Tensor | None) -> tuple[Request, Tensor | None]:

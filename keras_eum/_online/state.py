@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_eum._backend import Tensor, after, require, tf
-from keras_eum._confusion import Counts
+from keras_eum._confusion import Counts, stacked_shape
 from keras_eum._tasks import TASKS, Task, as_numeric_array
 
 VERSION = 1
@@ -62,6 +62,8 @@ class Layout:
                 f"`{name}` must be a vector of finite numbers. Received: {values}, of shape "
                 f"{values.shape}. {_REMEDY}"
             )
+        if values.dtype.kind in "iu":  # as JSON may write whole numbers
+            values = values.astype("float64")
         if values.dtype != np.float64:
             raise ValueError(f"`{name}` must stay float64. Received: {values.dtype}. {_REMEDY}")
         version, task, labels, matrix, corrected, limits, decay = values[: _FIXED + 1]
@@ -120,8 +122,7 @@ class Layout:
 
     @property
     def _counts_shape(self) -> tuple[int, ...]:
-        m = self.num_labels
-        return (1, m, m) if self.full_matrix else (4, m)
+        return stacked_shape(self.num_labels, self.full_matrix)
 
     @property
     def _sizes(self) -> list[int]:
@@ -149,8 +150,9 @@ class Layout:
 def merge_states(common: Any, states: Sequence[Any]) -> np.ndarray:
     """One OMMA state with all that several replicas have counted since they shared one.
 
-    Counts add. Logit offsets and constraint multipliers are averaged by the rows that
-    each replica saw. With forgetting, the replicas' rows count as interleaved. Give the
+    Counts add. Logit offsets are averaged by the labels that each replica got, and
+    constraint multipliers by the rows that it saw.
+    With forgetting, the replicas' rows count as interleaved. Give the
     result to every replica, and keep it as `common` for the next merge.
 
     Args:
@@ -170,17 +172,25 @@ def merge_states(common: Any, states: Sequence[Any]) -> np.ndarray:
         )
     kept, kept_overall = layout.decay**rows, layout.decay ** rows.sum()
     fading = (1 - kept_overall) / (1 - kept).sum() if kept_overall < 1 else 1.0
-    shares = rows / rows.sum() if rows.any() else np.full(len(rows), 1 / len(rows))
 
-    def added(start: Any, ends: list[Any]) -> Counts:
-        since = sum(np.array(end) - k * np.array(start) for end, k in zip(ends, kept, strict=True))
-        return tuple(np.maximum(kept_overall * np.array(start) + fading * since, 0))
+    def since_common(start: Counts, ends: list[Counts]) -> np.ndarray:
+        return np.array(ends) - np.multiply.outer(kept, np.array(start))
 
+    def added(start: Counts, ends: list[Counts]) -> Counts:
+        total = kept_overall * np.array(start) + fading * since_common(start, ends).sum(axis=0)
+        return tuple(np.maximum(total, 0))
+
+    def averaged(parts: list[Tensor], weights: np.ndarray) -> np.ndarray:
+        return np.average(parts, axis=0, weights=weights if weights.sum() > 1e-6 else None)
+
+    labels = since_common(base.labelled, [one.labelled for one in replicas])
     merged = State(
         labelled=added(base.labelled, [one.labelled for one in replicas]),
         pending=added(base.pending, [one.pending for one in replicas]),
-        offsets=shares @ np.array([one.offsets for one in replicas]),
-        multipliers=shares @ np.array([one.multipliers for one in replicas]),
+        offsets=averaged(
+            [one.offsets for one in replicas], labels.reshape(len(rows), -1).sum(axis=1)
+        ),
+        multipliers=averaged([one.multipliers for one in replicas], rows),
         clock=base.clock + rows.sum(),
         waiting=np.maximum(base.waiting + sum(one.waiting - base.waiting for one in replicas), 0),
     )

@@ -164,7 +164,7 @@ class OnlineFrankWolfe(keras.layers.Layer):
         )
 
     def get_state(self) -> np.ndarray:
-        """Every row so far, as one float64 vector."""
+        """Every row so far, as one float64 vector in a layout of its own, not OMMA's."""
         with _LOCK:
             history = self._kept()
             table, solved = history.table(), history.solved_labels
@@ -223,7 +223,7 @@ class OnlineFrankWolfe(keras.layers.Layer):
         return self._history
 
     def _read(self, **given: Any) -> tuple[np.ndarray, Tensor | None]:
-        request = {name: as_tensor(name, part) for name, part in given.items()}
+        request = requests.from_arguments(given, self.task)
         request, places = requests.flatten(request, _keras_private.mask_of(given["probabilities"]))
         shape = request["probabilities"].shape
         objective = self._objective(shape[1]) if self._history is None else self._history.objective

@@ -18,7 +18,7 @@ from keras_eum._online import requests, service
 from keras_eum._online.engine import Engine
 from keras_eum._online.policy import Policy
 from keras_eum._online.state import Layout
-from keras_eum._tasks import Task, as_tensor, check_task, column_count, resolve_task
+from keras_eum._tasks import Task, check_task, column_count, resolve_task
 from keras_eum.layers._recording import Call, is_recording, recorded
 from keras_eum.layers._rule import DecisionRule, break_even, make_rule
 from keras_eum.utilities._lookup import UtilityLike
@@ -35,7 +35,8 @@ class OMMA(keras.layers.Layer):
 
     For very many labels, pass each row's candidates: `indices=` beside their
     probabilities, or a dict with those two keys when calling the layer. Pad short rows
-    with -1. `y_true` then lists each row's true label numbers, padded the same way.
+    with -1, to one fixed width: each width is compiled once.
+    `y_true` then lists each row's true label numbers, padded the same way.
 
     Args:
         utility: A name, a `Utility`, or a function of a `Confusion`.
@@ -129,7 +130,7 @@ class OMMA(keras.layers.Layer):
         """Decides row by row, and counts each row as pending, with its probabilities as labels.
 
         With `return_receipt`, returns `(decisions, receipt)`. A receipt's rows let late
-        `feedback` be exact when `half_life` or `correction_rate` is set.
+        `feedback` remove exactly what is pending, when `half_life` or `correction_rate` is set.
         """
         request, mask = self._request(probabilities, indices=indices)
         outputs = self._advance(request, mask, with_receipt=bool(return_receipt))
@@ -230,11 +231,7 @@ class OMMA(keras.layers.Layer):
 
     def _request(self, probabilities: Any, **others: Any) -> tuple[requests.Request, Tensor | None]:
         given = {"probabilities": probabilities, **others}
-        for name in ("probabilities", "y_true", "decisions"):
-            if name in given and given[name] is None:
-                raise ValueError(f"`{name}` is None. Pass one for each row.")
-        request = {name: as_tensor(name, part) for name, part in given.items() if part is not None}
-        return request, _keras_private.mask_of(probabilities)
+        return requests.from_arguments(given, self.task), _keras_private.mask_of(probabilities)
 
     def _served(self, request: requests.Request | None = None) -> service.Service:
         if self._service is None and request is not None:

@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_eum._backend import Tensor
 from keras_eum._gains import Line, budget_of, select
-from keras_eum._tasks import Task, check_task, read_probabilities, shift_logits
+from keras_eum._tasks import Task, read_probabilities, shift_logits
 from keras_eum.layers._recording import Call, recorded
 
 _PRIME = 8191
@@ -22,31 +22,26 @@ class DecisionRule(keras.layers.Layer):
     """Probabilities in, 0/1 decisions of the same shape out. Pure, and float32 only.
 
     Get one from `OMMA.freeze`, `decisions.tune_thresholds` or `decisions.frank_wolfe`.
-    The constructor's arguments only size a rule for loading.
 
     A mixture of rules picks one for each row from a hash of its probabilities, so equal
     rows always get equal decisions.
     """
 
-    def __init__(
-        self,
-        *,
-        task: Task,
-        num_labels: int,
-        top_k: int | None = None,
-        from_logits: bool = False,
-        num_rules: int = 1,
-        full_matrix: bool = False,
-        shifted: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(**{**kwargs, "dtype": "float32"})
-        check_task(task)
-        self.task, self.num_labels, self.top_k = task, num_labels, top_k
-        self.from_logits = from_logits
+    def __init__(self, **config: Any) -> None:
+        if "stored" not in config:
+            raise TypeError(
+                "A DecisionRule is not made by hand. Get one from `OMMA.freeze`, "
+                "`decisions.tune_thresholds` or `decisions.frank_wolfe`."
+            )
+        stored = dict(config.pop("stored"))
+        super().__init__(**{**config, "dtype": "float32"})
+        self.task, self.num_labels = stored["task"], stored["num_labels"]
+        self.top_k, self.from_logits = stored["top_k"], stored["from_logits"]
+        self._num_rules, self._full_matrix = stored["num_rules"], stored["full_matrix"]
+        self._shifted = stored["shifted"]
+        self._budget = budget_of(self.task, self.num_labels, self.top_k)
         self.supports_masking = True
-        self._budget = budget_of(task, num_labels, top_k)
-        self._num_rules, self._full_matrix, self._shifted = num_rules, full_matrix, shifted
+        num_rules, num_labels, full_matrix = self._num_rules, self.num_labels, self._full_matrix
         shape = (num_rules, num_labels)
         self._slopes = self._constant("slopes", (*shape, num_labels) if full_matrix else shape)
         self._offsets = self._constant("offsets", shape)
@@ -89,8 +84,7 @@ class DecisionRule(keras.layers.Layer):
         return recorded(Call(self, inputs, None, decisions))
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
+        stored = {
             "task": self.task,
             "num_labels": self.num_labels,
             "top_k": self.top_k,
@@ -99,6 +93,7 @@ class DecisionRule(keras.layers.Layer):
             "full_matrix": self._full_matrix,
             "shifted": self._shifted,
         }
+        return {**super().get_config(), "stored": stored}
 
     def _constant(self, name: str, shape: tuple[int, ...]) -> Any:
         return self.add_weight(shape=shape, initializer="zeros", trainable=False, name=name)
@@ -118,15 +113,9 @@ def make_rule(
     full_matrix = lines[0].offset is None
     alone = budget_of(task, num_labels, top_k) is None
     stored = [_as_threshold(line, shift) if alone else _rescaled(line) for line in lines]
-    rule = DecisionRule(
-        task=task,
-        num_labels=num_labels,
-        top_k=top_k,
-        from_logits=from_logits,
-        num_rules=len(lines),
-        full_matrix=full_matrix,
-        shifted=shift is not None and not alone,
-    )
+    sizes = {"num_labels": num_labels, "num_rules": len(lines), "full_matrix": full_matrix}
+    inputs = {"from_logits": from_logits, "shifted": shift is not None and not alone}
+    rule = DecisionRule(stored={"task": task, "top_k": top_k, **sizes, **inputs})
     slopes, offsets = (np.stack(part) for part in zip(*stored, strict=True))
     weights = [slopes, offsets, mixture, np.zeros(num_labels) if shift is None else shift]
     rule.set_weights([np.asarray(part, "float32") for part in weights])

@@ -15,10 +15,12 @@ from keras_eum._online.requests import Request
 from keras_eum._online.state import State
 from keras_eum._tasks import read_probabilities, resolve_task
 from keras_eum.layers import OMMA
-from keras_eum.layers._recording import Call, recording
+from keras_eum.layers._recording import recording
 from keras_eum.serving import _inputs
 
 Named = dict[str, Tensor]
+# What `decide` may return, and `feedback` then takes.
+_ECHOED = ("probabilities", "decisions", "indices", "receipt", "mask")
 
 
 def export_saved_model(
@@ -84,10 +86,9 @@ class _Export:
         self._model, self._structure = model, specs
         self.specs = {spec.name: spec for spec in tf.nest.flatten(specs)}
         self.layer: Any = None
-        self.masked = False
-        self.serving_default = _signature(lambda inputs: self.forward(inputs)[0], self.specs)
+        self.serving_default = _signature(self.forward, self.specs)
 
-    def forward(self, inputs: Named) -> tuple[Named, Call | None]:
+    def forward(self, inputs: Named) -> Named:
         outputs = tf.nest.map_structure(lambda spec: inputs[spec.name], self._structure)
         with recording() as calls:
             for stage in _inputs.stages(self._model):
@@ -95,13 +96,14 @@ class _Export:
         flat = tf.nest.flatten(outputs)
         # Keras also calls a layer on placeholders while it builds a model.
         calls = [call for call in calls if getattr(call.decisions, "graph", None) is flat[0].graph]
+        if isinstance(outputs, dict) and len(outputs) == len(flat):
+            named = dict(outputs)
+        else:
+            named = {f"output_{i}": one for i, one in enumerate(flat)}
         if not calls:
-            if isinstance(outputs, dict):
-                return outputs, None
-            names = (
-                ["probabilities"] if len(flat) == 1 else [f"output_{i}" for i in range(len(flat))]
+            return (
+                named if len(flat) > 1 or isinstance(outputs, dict) else {"probabilities": flat[0]}
             )
-            return dict(zip(names, flat, strict=True)), None
         if len(calls) > 1 or not any(one is calls[0].decisions for one in flat):
             raise ValueError(
                 "`model` must have one decision layer, whose decisions are an output. Received: "
@@ -109,20 +111,19 @@ class _Export:
             )
         (call,) = calls
         layer = self.layer = call.layer
-        self.masked = call.mask is not None
         given = (
             dict(call.inputs) if isinstance(call.inputs, dict) else {"probabilities": call.inputs}
         )
         task, raw = resolve_task(layer.task, layer.num_labels), given["probabilities"]
         p, _ = read_probabilities("probabilities", raw, task, None, from_logits=layer.from_logits)
         given["probabilities"] = tf.reshape(p, tf.shape(raw))
-        others = (
-            {k: v for k, v in outputs.items() if v is not call.decisions}
-            if isinstance(outputs, dict)
-            else {}
-        )
-        masks = {"mask": call.mask} if self.masked else {}
-        return {**others, **given, **masks, "decisions": call.decisions}, call
+        others = {k: v for k, v in named.items() if v is not call.decisions and v is not raw}
+        if taken := others.keys() & {*_ECHOED, "state"}:
+            raise ValueError(
+                f"`model` has outputs named {sorted(taken)}, as the export's own are. Rename them."
+            )
+        masks = {} if call.mask is None else {"mask": call.mask}
+        return {**others, **given, **masks, "decisions": call.decisions}
 
 
 class _Adapting:
@@ -145,9 +146,8 @@ class _Adapting:
             )
         decide = _signature(self._decide, self._export.specs | carried)
         returned = decide.get_concrete_function().structured_outputs
-        names = "probabilities", "decisions", "indices", "receipt", "mask"
         echoed = {
-            name: tf.TensorSpec.from_tensor(returned[name]) for name in names if name in returned
+            name: tf.TensorSpec.from_tensor(returned[name]) for name in _ECHOED if name in returned
         }
         return {
             "decide": decide,
@@ -170,7 +170,7 @@ class _Adapting:
         return tf.TensorSpec(shape, tf.float32)
 
     def _decide(self, inputs: Named) -> Named:
-        outputs, _ = self._export.forward(inputs)
+        outputs = self._export.forward(inputs)
         request = {k: v for k, v in outputs.items() if k in ("probabilities", "indices")}
         decide = service.advancing(
             self._engine, xla=self._xla, with_receipt=self._engine.needs_receipt

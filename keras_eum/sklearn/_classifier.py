@@ -45,7 +45,9 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         model: A function `(n_features, n_outputs)` that returns a Keras model with logits,
             or a sigmoid or softmax, as outputs. Otherwise the EUM paper's network is
             built, which standardizes dense inputs itself.
-        hidden_units: The width of that network's two hidden layers.
+        from_logits: Whether that model's outputs are logits. Unless given, they are taken to
+            be if its last step is no Keras sigmoid or softmax.
+        hidden_units: The width of the built network's two hidden layers.
         top_k: For multi-label targets, predict exactly this many labels for each row.
         batch_size: Rows in a batch.
         learning_rate: AdamW's first learning rate; it falls as the validation score stalls.
@@ -70,6 +72,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         *,
         pos_label: Any = None,
         model: Callable[[int, int], keras.Model] | None = None,
+        from_logits: bool | None = None,
         hidden_units: int = 128,
         top_k: int | None = None,
         batch_size: int = 256,
@@ -84,6 +87,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         self.utility = utility
         self.pos_label = pos_label
         self.model = model
+        self.from_logits = from_logits
         self.hidden_units = hidden_units
         self.top_k = top_k
         self.batch_size = batch_size
@@ -234,13 +238,21 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
                 f"model, so that each fit starts afresh. Received: model={self.model!r}."
             )
         network = self.model(x.shape[1], columns)
-        outputs = network(dense(x[:2]), training=False)
+        outputs = network(dense(x[:: max(1, x.shape[0] // 200)]), training=False)
         if tuple(outputs.shape[1:]) != (columns,):
             raise ValueError(
                 f"`model` must return {columns} output(s) for each row. Received: shape "
                 f"{tuple(outputs.shape)}. Size its last layer by `n_outputs`."
             )
-        return network, _keras_private.logits_of(outputs) is None
+        if self.from_logits is not None:
+            return network, bool(self.from_logits)
+        from_logits, values = _keras_private.logits_of(outputs) is None, np.asarray(outputs)
+        if from_logits and values.size > 20 and ((values > 0) & (values < 1)).all():
+            raise ValueError(
+                "`model` does not end in a sigmoid or softmax, yet its outputs look like "
+                "probabilities. Received: from_logits=None. Pass from_logits=True or False."
+            )
+        return network, from_logits
 
     def _train(
         self,

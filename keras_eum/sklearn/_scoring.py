@@ -25,9 +25,11 @@ def make_scorer(utility: UtilityLike, *, pos_label: Any = None, labels: Any = No
         pos_label: The positive class of a binary task. Needed unless the labels are 0 and
             1 or -1 and 1, or the utility treats both classes alike.
         labels: All classes, in the order that a cost matrix has them. Otherwise those
-            that occur, sorted.
+            that occur, sorted. Of two, the second is the positive one.
     """
     utilities.get(utility)
+    if pos_label is None and labels is not None and len(labels) == 2:
+        pos_label = labels[1]
     chosen = {} if pos_label is None else {"pos_label": pos_label}
     return metrics.make_scorer(utility_score, utility=utility, classes=labels, **chosen)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -131,6 +132,12 @@ class FunctionUtility(Utility):
         elif function.__closure__:
             kind = "a closure, which would load as the latest closure of its name"
         else:
+            if keras.saving.get_registered_name(function) == function.__name__:
+                warnings.warn(
+                    f"`utility` {self.name!r} is not registered, so loading will need "
+                    "`custom_objects`. Add `@keras.saving.register_keras_serializable()`.",
+                    stacklevel=2,
+                )
             return keras.saving.serialize_keras_object(function)
         raise ValueError(
             f"`utility` cannot be saved: {function!r} is {kind}. Use a top-level function, or "

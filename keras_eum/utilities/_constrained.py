@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_eum import _arguments
 from keras_eum._backend import Tensor, dtype_of
-from keras_eum._confusion import Confusion
+from keras_eum._confusion import Confusion, Counts, to_confusion, to_counts
 from keras_eum._tasks import Task
 from keras_eum.utilities._base import Utility
 from keras_eum.utilities._lookup import UtilityLike, get
@@ -73,6 +73,8 @@ class Constrained(Utility):
         if isinstance(self._objective, Constrained):
             self._limits += self._objective._limits
             self._objective = self._objective._objective
+        # The order of the stored multipliers, which a config must be able to repeat.
+        self._limits.sort(key=lambda limit: not limit.is_floor)
         self._parts: list[Utility] = [self._objective, *(limit.utility for limit in self._limits)]
         self._built_in = all(part._built_in for part in self._parts)
         self.name = f"constrained_{self._objective.name}"
@@ -104,6 +106,8 @@ class Constrained(Utility):
         """The augmented Lagrangian. Without multipliers, a quadratic penalty."""
         pressure = ops.relu(multipliers + STIFFNESS * self._violations(confusion))
         penalty = ops.sum(pressure * pressure, axis=-1) / (2 * STIFFNESS)
+        if self._objective._lowest is None:
+            penalty = penalty * _span(self._objective, confusion)
         return self._objective._smooth(confusion) - penalty
 
     def _check(self, task: Task, num_labels: int, top_k: int | None) -> None:
@@ -112,6 +116,21 @@ class Constrained(Utility):
 
     def _needs_matrix(self, num_labels: int) -> bool:
         return any(part._needs_matrix(num_labels) for part in self._parts)
+
+
+def _span(utility: Utility, confusion: Confusion) -> Tensor:
+    """From a chance classifier's utility to a perfect one's: the unit of a user's objective."""
+    counts = tuple(ops.stop_gradient(part) for part in to_counts(confusion))
+    if len(counts) == 1:
+        priors = ops.sum(counts[0], axis=-1, keepdims=True)
+        perfect: Counts = (priors * ops.eye(priors.shape[-2], dtype=dtype_of(priors)),)
+        chance: Counts = (priors * ops.swapaxes(priors, -1, -2),)
+    else:
+        yes, no = counts[0] + counts[2], counts[1] + counts[3]
+        perfect, chance = (yes, 0 * yes, 0 * yes, no), (yes * yes, no * yes, yes * no, no * no)
+    best, base = (utility(to_confusion(one, confusion.task)) for one in (perfect, chance))
+    span = ops.maximum(ops.abs(best - base), 0.01 * ops.abs(base))
+    return ops.where(ops.isfinite(span) & (span > 0), span, ops.ones_like(span))
 
 
 def _limits(name: str, bounds: Any) -> list[Limit]:

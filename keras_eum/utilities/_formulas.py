@@ -78,10 +78,10 @@ def label_accuracy(c: Confusion) -> Tensor:
 
 def of_both_rates(c: Confusion, mean: RecallMean) -> Tensor:
     rates = ops.stack([specificity(c), recall(c)], axis=-1)
-    return mean(rates, ops.stack([occurs(c.tn + c.fp), occurs(c.tp + c.fn)], axis=-1))
+    return mean(rates, ops.ones_like(rates))
 
 
-# Means of recalls. As in scikit-learn's balanced accuracy, an absent class is left out.
+# Means of the recalls of the classes that are marked present.
 
 
 def _without_zeros(recalls: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
@@ -119,6 +119,13 @@ def soft_minimum(recalls: Tensor, present: Tensor) -> Tensor:
 
 
 def of_class_recalls(c: Confusion, mean: RecallMean) -> Tensor:
+    """As in scikit-learn's balanced accuracy, an absent class is left out.
+
+    The other means keep both sides of a binary task: without positives, predicting
+    nothing would score 1.
+    """
+    if c.task == "binary" and mean is not weighted_mean:
+        return of_both_rates(c, mean)[..., 0]
     c = each_class(c)
     return mean(recall(c), occurs(c.tp + c.fn))
 
