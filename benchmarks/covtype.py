@@ -22,7 +22,7 @@ ROWS = {
 
 
 def jobs(quick: bool) -> list[Record]:
-    counts = {"batch": 3, "layer": 2}
+    counts = {"batch": 3, "layer": 1}
     return [{"row": row, "seed": s} for row in ROWS for s in seeds(counts[ROWS[row][-1]], quick)]
 
 

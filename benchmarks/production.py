@@ -79,8 +79,12 @@ def labels(name: str, quick: bool) -> dict[str, float]:
         "1,000 rows late": lambda: with_feedback(omma, rows, DELAY, 1),
         "A tenth of them": lambda: with_feedback(omma, rows, 0, 0.1),
         "Four replicas": lambda: on_replicas(omma, rows),
+        "Warm start, one replica": lambda: omma.replay(rows.p, rows.y),
+        "Warm start, four replicas": lambda: on_replicas(omma, rows),
     }.items():
         omma.reset_state()
+        if title.startswith("Warm"):
+            omma.replay(rows.p_validation, rows.y_validation)
         found[title] = 100 * rows.score("f1_macro", decide())
     return found
 

@@ -34,7 +34,7 @@ def jobs(quick: bool) -> list[Record]:
         {"name": name, "method": method, "seed": seed}
         for name in (["Adult"] if quick else SETTINGS)
         for method in (GRID, DECAYED, UNDECAYED, OURS)
-        for seed in seeds(1 if method == GRID else 3, quick)
+        for seed in seeds(1 if method == GRID else 2, quick)
     ]
 
 

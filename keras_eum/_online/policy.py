@@ -14,8 +14,8 @@ from keras_eum._tasks import shift_logits
 # Pending probabilities are multiples of this, so that their sums are exact in any order.
 _GRAIN = 2.0**-30
 # Multipliers move in log time, as running counts do: by this much while rows grow e-fold.
-_MULTIPLIER_PACE = 2.0
-_WARM_UP_ROWS = 100.0
+_MULTIPLIER_PACE = 1.5
+_WARM_UP_ROWS = 1000.0
 _LARGEST_OFFSET = 30.0
 
 

@@ -20,7 +20,10 @@ Bounds = Mapping[Any, float] | Iterable[tuple[UtilityLike, float]]
 # Below any value that a user's utility can be expected to take.
 _UNKNOWN_FLOOR = -1e12
 # The weight of the squared violations, in units of `Limit.scale`.
-STIFFNESS = 2.0
+STIFFNESS = 1.0
+# A batch's soft counts are noisy and understate a rule's, so a stiff penalty would drown the
+# objective. The rule that is tuned afterwards is what meets the bound.
+_TRAINING_STIFFNESS = 0.15
 
 
 class Limit(NamedTuple):
@@ -102,10 +105,12 @@ class Constrained(Utility):
             axis=-1,
         )
 
-    def _smooth(self, confusion: Confusion, multipliers: Any = 0.0) -> Tensor:
+    def _smooth(self, confusion: Confusion, multipliers: Tensor | None = None) -> Tensor:
         """The augmented Lagrangian. Without multipliers, a quadratic penalty."""
-        pressure = ops.relu(multipliers + STIFFNESS * self._violations(confusion))
-        penalty = ops.sum(pressure * pressure, axis=-1) / (2 * STIFFNESS)
+        stiffness = _TRAINING_STIFFNESS if multipliers is None else STIFFNESS
+        pressure = stiffness * self._violations(confusion)
+        pressure = ops.relu(pressure if multipliers is None else multipliers + pressure)
+        penalty = ops.sum(pressure * pressure, axis=-1) / (2 * stiffness)
         if self._objective._lowest is None:
             penalty = penalty * _span(self._objective, confusion)
         return self._objective._smooth(confusion) - penalty
