@@ -33,7 +33,7 @@ def jobs(quick: bool) -> list[Record]:
         for dataset in (["mammography"] if quick else METHODS)
         for method in METHODS[dataset]
         # Mammography has 52 test positives, so that one seed would say little.
-        for seed in seeds(5 if dataset == "mammography" else 1, quick)
+        for seed in seeds(3 if dataset == "mammography" else 1, quick)
     ]
 
 
@@ -43,7 +43,7 @@ def build(method: str, binary: bool, seed: int) -> Any:
     model = HistGradientBoostingClassifier(random_state=seed)
     if method == MLP:
         model = make_pipeline(StandardScaler(), MLPClassifier(random_state=seed))
-    return TunedThresholdClassifierCV(model, scoring="f1") if binary else model
+    return TunedThresholdClassifierCV(model, scoring="f1", cv=3) if binary else model
 
 
 def run(dataset: str, method: str, seed: int, quick: bool) -> Record:

@@ -5,14 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 import keras
-from keras.src.backend.common.masking import get_keras_mask
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 from keras_eum._backend import Tensor, on_tensorflow, tf
 
 
 def mask_of(outputs: Tensor) -> Tensor | None:
     """The Keras mask of a tensor. On JAX it is not an attribute."""
-    return get_keras_mask(outputs)
+    mask = get_keras_mask(outputs)
+    if mask is not None and hasattr(outputs, "primal"):
+        # Metrics get the outputs as `jax.grad` hands them back, which would have no mask.
+        set_keras_mask(outputs.primal, getattr(mask, "primal", mask))
+    return mask
 
 
 def logits_of(probabilities: Tensor) -> Tensor | None:
