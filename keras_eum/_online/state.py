@@ -181,7 +181,8 @@ def merge_states(common: Any, states: Sequence[Any]) -> np.ndarray:
         return tuple(np.maximum(total, 0))
 
     def averaged(parts: list[Tensor], weights: np.ndarray) -> np.ndarray:
-        return np.average(parts, axis=0, weights=weights if weights.sum() > 1e-6 else None)
+        weights = weights if weights.sum() > 1e-6 else np.ones(len(parts))
+        return weights / weights.sum() @ np.array(parts)
 
     labels = since_common(base.labelled, [one.labelled for one in replicas])
     merged = State(
