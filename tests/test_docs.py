@@ -22,7 +22,9 @@ def assumed_names(rows=1500):
     return {"x": x[third:], "y": y[third:], "x_val": x[:third], "y_val": y[:third], "model": model}
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name
+)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile(code_of(page), page.name, "exec"), assumed_names())
