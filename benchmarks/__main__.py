@@ -51,7 +51,8 @@ def measure(name: str, folder: Path, quick: bool, workers: int) -> list[Record]:
     pool = ProcessPoolExecutor(
         1 if benchmark.timed else workers,
         multiprocessing.get_context("spawn"),
-        max_tasks_per_child=1 if benchmark.timed else None,
+        # TensorFlow keeps old graphs, and a process slows as they pile up.
+        max_tasks_per_child=1 if benchmark.timed else 25,
     )
     try:
         todo = [
