@@ -33,9 +33,10 @@ class Limit(NamedTuple):
 
     @property
     def scale(self) -> float:
-        """The room that the bound leaves, so a cap of 2% is as stiff as a floor of 90%."""
-        room = min(self.bound, 1 - self.bound) if 0 <= self.bound <= 1 else abs(self.bound)
-        return room or 0.01
+        """A miss that counts as large: 0.1, or less where the bound leaves less room."""
+        if not 0 <= self.bound <= 1:
+            return 0.1 * abs(self.bound)
+        return min(self.bound, 1 - self.bound, 0.1) or 0.01
 
     def shortfall(self, value: Tensor) -> Tensor:
         """Positive where the bound is broken."""
