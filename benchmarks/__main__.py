@@ -8,7 +8,6 @@ import json
 import multiprocessing
 import os
 import re
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
 from tqdm import tqdm
@@ -48,24 +47,13 @@ def measure(name: str, folder: Path, quick: bool, workers: int) -> list[Record]:
             os.environ.pop(variable, None)
         else:
             os.environ[variable] = "1"
-    pool = ProcessPoolExecutor(
-        1 if benchmark.timed else workers,
-        multiprocessing.get_context("spawn"),
-        # TensorFlow keeps old graphs, and a process slows as they pile up.
-        max_tasks_per_child=1 if benchmark.timed else 25,
-    )
-    try:
-        todo = [
-            pool.submit(run_job, name, job, quick, path)
-            for path, job in jobs.items()
-            if not path.exists()
-        ]
-        for finished in tqdm(
-            as_completed(todo), name, total=len(jobs), initial=len(jobs) - len(todo)
-        ):
-            finished.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    todo = [(name, job, quick, path) for path, job in jobs.items() if not path.exists()]
+    # TensorFlow keeps old graphs, and a process slows as they pile up.
+    size, jobs_each = (1, 1) if benchmark.timed else (workers, 40)
+    with multiprocessing.get_context("spawn").Pool(size, maxtasksperchild=jobs_each) as pool:
+        running = [pool.apply_async(run_job, arguments) for arguments in todo]
+        for job in tqdm(running, name, total=len(jobs), initial=len(jobs) - len(todo)):
+            job.get()
     return [json.loads(path.read_text()) for path in jobs]
 
 

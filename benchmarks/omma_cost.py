@@ -77,7 +77,8 @@ def dense(labels: int, quick: bool) -> Record:
             "numba": lambda: numba_loop(p, y),
             "served": serve,
             "graph": lambda: graph_loop(request),
-        }
+        },
+        3,
     )
     speeds = f"{rows / took['xla']:,.0f}", f"{took['numba'] / took['xla']:.2f}"
     return {
