@@ -252,3 +252,12 @@ def test_bad_streams_are_named():
         list(stratified_stream(dataset, batch_size=4, class_counts=[5, 5]))
     with pytest.raises(TypeError, match="stratified_stream"):
         stratified_batches(dataset, None, batch_size=4)
+
+
+def test_a_large_array_is_copied_as_float32(rng):
+    rows, y = classes_of([2900, 100])
+    x = np.asfortranarray(rng.random((3000, 800)))
+    batches, expected = stratified_batches((rows, x), y, batch_size=500), x.astype("float32")
+    x[...] = 0
+    for (drawn, found), _, _ in batches.as_numpy_iterator():
+        np.testing.assert_array_equal(found, expected[drawn])

@@ -14,6 +14,9 @@ from keras_eum._backend import Tensor, tf
 
 Lookup = Callable[[Tensor], Any]
 
+_LARGE_BYTES = 2**24
+_ALIGNMENT = 64
+
 
 def lookup(name: str, table: Any, num_rows: int) -> Lookup:
     """A graph function from row numbers to those rows, in the structure of `table`."""
@@ -69,7 +72,15 @@ def _constant(name: str, table: Any) -> Tensor:
                 f"`{name}` must hold numbers only or text only. Received: values of types "
                 f"{kinds}. Fill in missing values, and encode dates as numbers."
             ) from None
-    return tf.constant(array.astype(_batch_dtype(array.dtype), copy=False))
+    dtype = _batch_dtype(array.dtype)
+    if array.nbytes < _LARGE_BYTES or dtype.kind not in "iuf" or not dtype.isnative:
+        return tf.constant(array.astype(dtype, copy=False))
+    # `tf.constant` would end at two copies. TensorFlow adopts an aligned one as it is.
+    raw = np.empty(array.size * dtype.itemsize + _ALIGNMENT, "uint8")
+    start = -raw.ctypes.data % _ALIGNMENT
+    copy = raw[start : start - _ALIGNMENT].view(dtype).reshape(array.shape)
+    copy[...] = array
+    return tf.experimental.dlpack.from_dlpack(copy.__dlpack__())
 
 
 def _sparse_lookup(matrix: Any) -> Lookup:
