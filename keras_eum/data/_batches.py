@@ -13,7 +13,7 @@ from keras_eum._backend import Tensor, tf
 from keras_eum._tasks import Task, as_numeric_array, check_task, resolve_task
 from keras_eum.data._epochs import epochs, shared_seed
 from keras_eum.data._plans import ClassPlan, LabelPlan
-from keras_eum.data._tables import lookup
+from keras_eum.data._tables import is_large, lookup
 
 
 def stratified_batches(
@@ -76,7 +76,7 @@ def stratified_batches(
         shape = [None, batch_size]
         return tf.ensure_shape(rows, shape), tf.ensure_shape(tf.cast(weights, tf.float32), shape)
 
-    return epochs(
+    batches = epochs(
         lambda key: plan.epoch(key, steps).map(fixed).unbatch(),
         fetch,
         steps=steps,
@@ -84,6 +84,13 @@ def stratified_batches(
         seed=seed,
         input_context=input_context,
     )
+    if is_large(x):
+        # Rewriting the pipeline's graph, as either of these does, would copy the data again.
+        options = tf.data.Options()
+        options.experimental_optimization.apply_default_optimizations = False
+        options.autotune.enabled = False
+        return batches.with_options(options)
+    return batches
 
 
 def _read_strata(y: Any, task: Task | None) -> Any:

@@ -44,6 +44,13 @@ def lookup(name: str, table: Any, num_rows: int) -> Lookup:
     return lambda rows: tf.gather(table, rows)
 
 
+def is_large(table: Any) -> bool:
+    """Whether a copy of the rows that are held in memory would be felt."""
+    held = (part for part in tf.nest.flatten(table) if not isinstance(part, np.memmap))
+    sizes = (getattr(part, "size", 0) for part in held)
+    return 4 * sum(size for size in sizes if isinstance(size, int)) >= _LARGE_BYTES // 2
+
+
 def _has_text_columns(table: Any) -> bool:
     return hasattr(table, "columns") and any(dtype.kind not in "biuf" for dtype in table.dtypes)
 
