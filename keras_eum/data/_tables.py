@@ -82,7 +82,7 @@ def _constant(name: str, table: Any) -> Tensor:
     dtype = _batch_dtype(array.dtype)
     if array.nbytes < _LARGE_BYTES or dtype.kind not in "iuf" or not dtype.isnative:
         return tf.constant(array.astype(dtype, copy=False))
-    # `tf.constant` would end at two copies. TensorFlow adopts an aligned one as it is.
+    # `tf.constant` would peak at two copies. TensorFlow adopts an aligned one as it is.
     raw = np.empty(array.size * dtype.itemsize + _ALIGNMENT, "uint8")
     start = -raw.ctypes.data % _ALIGNMENT
     copy = raw[start : start - _ALIGNMENT].view(dtype).reshape(array.shape)
