@@ -1,5 +1,6 @@
 """Files that earlier releases wrote must keep opening, with the same outputs."""
 
+import json
 import pickle
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import pytest
 import tensorflow as tf
 
 import keras_eum as eum
-from tests.releases.make import GOAL, OPTIONS
+from tests.releases import surface
+from tests.releases.make import CONFUSION, GOAL, OPTIONS, STREAMS
 
 
 @pytest.fixture(params=["0.1.0"])
@@ -43,13 +45,19 @@ def test_a_model_with_omma_and_a_bare_state(folder, expected):
         np.testing.assert_allclose(omma.get_state(), expected["next_state"], atol=1e-6)
 
 
-def test_a_saved_model(folder, expected):
-    served = tf.saved_model.load(str(folder / "export"))
-    answer = served.signatures["decide"](features=tf.constant(expected["x"]))
-    np.testing.assert_array_equal(answer["decisions"], expected["decisions"])
-    np.testing.assert_allclose(
-        served.signatures["get_state"]()["state"], expected["next_state"], atol=1e-4
-    )
+def test_a_saved_model_and_a_fresh_export_are_interchangeable(folder, expected, tmp_path):
+    eum.export_saved_model(keras.saving.load_model(folder / "decider.keras"), tmp_path)
+    assert surface.signatures_of(tmp_path) == surface.signatures_of(folder / "export")
+    new_state = eum.layers.OMMA(GOAL, num_labels=4, **OPTIONS).get_state()
+    for path in (folder / "export", tmp_path):
+        served = tf.saved_model.load(str(path))
+        answer = served.signatures["decide"](features=tf.constant(expected["x"]))
+        np.testing.assert_array_equal(answer["decisions"], expected["decisions"])
+        np.testing.assert_allclose(
+            served.signatures["get_state"]()["state"], expected["next_state"], atol=1e-4
+        )
+        taken = served.signatures["set_state"](state=tf.constant(new_state))["state"]
+        np.testing.assert_allclose(taken, new_state)
 
 
 def test_a_pickled_estimator(folder, expected):
@@ -58,3 +66,80 @@ def test_a_pickled_estimator(folder, expected):
     np.testing.assert_allclose(
         estimator.predict_proba(expected["x"]), expected["predict_proba"], atol=1e-5
     )
+
+
+@pytest.mark.parametrize("name", ["constrained", "object"])
+def test_pickled_estimators_and_scorers_with_utility_objects(name, folder):
+    estimator, scorer = pickle.loads((folder / "estimators" / f"{name}.pickle").read_bytes())
+    stored = np.load(folder / "estimators" / f"{name}.npz")
+    x, y = stored["x"], stored["y"]
+    np.testing.assert_array_equal(estimator.predict(x), stored["predict"])
+    np.testing.assert_allclose(estimator.predict_proba(x), stored["predict_proba"], atol=1e-5)
+    np.testing.assert_allclose([estimator.score(x, y), scorer(estimator, x, y)], stored["score"])
+    assert estimator.fit(x, y).predict(x).shape == y.shape
+
+
+def test_every_pickled_utility(folder):
+    pairs = pickle.loads((folder / "utilities" / "utilities.pickle").read_bytes())
+    assert len(pairs) > 40
+    for utility, value in pairs:
+        assert float(utility(eum.utilities.Confusion(**CONFUSION))) == pytest.approx(value), utility
+
+
+def test_rules_and_calibrations(folder):
+    stored = np.load(folder / "layers" / "expected.npz")
+    loaded = [
+        (name, keras.saving.load_model(folder / "layers" / f"{name}.keras")) for name in stored
+    ]
+    loaded.append(("mixture", pickle.loads((folder / "layers" / "mixture.pickle").read_bytes())))
+    for name, model in loaded:
+        inputs, outputs = stored[name]
+        for layer in (model, pickle.loads(pickle.dumps(model))):
+            np.testing.assert_allclose(layer(inputs), outputs, atol=1e-5, err_msg=name)
+
+
+def test_running_counts_price_the_next_step(folder):
+    folder = folder / "running_counts"
+    stored = np.load(folder / "expected.npz")
+    for model in (
+        keras.saving.load_model(folder / "model.keras"),
+        pickle.loads((folder / "model.pickle").read_bytes()),
+    ):
+        model.train_on_batch(stored["x"], stored["y"])
+        weights = np.concatenate([np.ravel(weight) for weight in model.get_weights()])
+        np.testing.assert_allclose(weights, stored["next_weights"], atol=1e-5)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", STREAMS)
+def test_states_and_receipts(name, folder):
+    stored, (utility, options) = np.load(folder / "states" / f"{name}.npz"), STREAMS[name]
+    omma = eum.layers.OMMA(utility, **options)
+    omma.set_state(stored["state"])
+    np.testing.assert_array_equal(omma.get_state(), stored["state"])
+    omma.feedback(
+        stored["y"],
+        probabilities=stored["p"],
+        decisions=stored["decided"],
+        receipt=stored["receipt"],
+    )
+    np.testing.assert_array_equal(omma.decide(stored["p"]), stored["decisions"])
+    merged = eum.merge_states(stored["state"], [omma.get_state()])
+    for state in (omma.get_state(), merged):
+        np.testing.assert_allclose(state, stored["next_state"], atol=1e-9)
+
+
+def test_every_call_that_worked_still_binds(folder):
+    today = surface.public_signatures()
+    for name, released in json.loads((folder / "signatures" / "public.json").read_text()).items():
+        by_position = [one for one in released if one[1] == "POSITIONAL_OR_KEYWORD"]
+        assert today[name][: len(by_position)] == by_position, name
+        assert [one for one in released if one not in today[name]] == [], name
+        added = [one for one in today[name] if one not in released]
+        assert all(default or kind.startswith("VAR_") for _, kind, default in added), name
+
+
+def test_exports_keep_their_signatures(folder, tmp_path):
+    released = json.loads((folder / "signatures" / "exports.json").read_text())
+    today = surface.exports(tmp_path)
+    assert {name: today[name] for name in released} == released
