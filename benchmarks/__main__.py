@@ -23,7 +23,9 @@ NAMES = (
     "estimator",
     "poster",
     "production",
+    "calibration",
     "ascent",
+    "scaling",
     "training_cost",
     "omma_cost",
 )

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -105,33 +106,74 @@ def is_concrete(tensor: Tensor) -> bool:
     return not (on_tensorflow() and tf.is_symbolic_tensor(tensor))
 
 
+class Check(NamedTuple):
+    """The arguments of `require`."""
+
+    holds: Tensor
+    values: Tensor
+    problem: str
+    remedy: str
+
+    def unless(self, exempt: Tensor) -> Check:
+        return self._replace(holds=self.holds | exempt)
+
+
 def require(holds: Tensor, values: Tensor, problem: str, remedy: str) -> Tensor:
     """Checks that `holds` is true everywhere, and returns that as a scalar.
 
     A failure raises at once on concrete values, and at run time in a TensorFlow
     graph. XLA can do neither, so callers turn a false result into NaN.
     """
+    if isinstance(holds, np.ndarray):
+        if not holds.all():
+            first = np.broadcast_to(values, holds.shape)[~holds][0]
+            raise ValueError(f"{problem}. Received: {first:.7g}. {remedy}")
+        return True
     if on_tensorflow() and len(holds.shape) == 2 and in_xla():
-        # On a CPU, XLA multiplies several times faster than it reduces.
-        failures = tf.cast(~holds, tf.float32)
-        return tf.reduce_sum(tf.linalg.matvec(failures, tf.ones(tf.shape(holds)[1:]))) == 0
+        return tf.reduce_sum(_failures_in_rows(holds)) == 0
     verdict = ops.all(holds)
     if is_concrete(verdict):
         if not bool(verdict):
-            failing = ~ops.convert_to_numpy(holds)
-            received = ops.convert_to_numpy(ops.stop_gradient(values))
-            first = np.broadcast_to(received, failing.shape)[failing][0]
-            raise ValueError(f"{problem}. Received: {first:.7g}. {remedy}")
+            shown = ops.convert_to_numpy(ops.stop_gradient(values))
+            require(ops.convert_to_numpy(holds), shown, problem, remedy)
     elif on_tensorflow() and not in_xla():
-        # One of the two extremes is zero or both fail, so their larger shows a culprit.
-        failing = tf.where(holds, tf.zeros_like(values), values)
-        low, high = tf.reduce_min(failing), tf.reduce_max(failing)
-        culprit = tf.where(-low > high, low, high)
-        check = tf.raw_ops.Assert(
-            condition=verdict, data=[f"{problem}. Received:", culprit, remedy]
-        )
-        verdict = after([check], verdict)
+        verdict = after([assertion(holds, values, problem, remedy)], verdict)
     return verdict
+
+
+def require_rows(holds: Tensor, values: Tensor, problem: str, remedy: str) -> Tensor:
+    """As `require`, with a verdict for each row: where nothing can raise, the rest are served."""
+    if on_tensorflow() and in_xla():
+        return _failures_in_rows(holds)[:, None] == 0
+    verdict, rows = require(holds, values, problem, remedy), ops.all(holds, axis=-1, keepdims=True)
+    return after([verdict], rows) if on_tensorflow() and not is_concrete(rows) else rows
+
+
+def assertion(holds: Tensor, values: Tensor, problem: str, remedy: str) -> Any:
+    """`require` as an operation of a TensorFlow graph."""
+    # One of the two extremes is zero or both fail, so their larger shows a culprit.
+    failing = tf.where(holds, tf.zeros_like(values), values)
+    low, high = tf.reduce_min(failing), tf.reduce_max(failing)
+    culprit = tf.where(-low > high, low, high)
+    return tf.raw_ops.Assert(
+        condition=tf.reduce_all(holds), data=[f"{problem}. Received:", culprit, remedy]
+    )
+
+
+def _failures_in_rows(holds: Tensor) -> Tensor:
+    # On a CPU, XLA multiplies several times faster than it reduces.
+    return tf.linalg.matvec(tf.cast(~holds, tf.float32), tf.ones(tf.shape(holds)[1:]))
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Computes on constants now, even while a graph is being traced."""
+    if keras.backend.backend() == "jax":
+        scope = jax.ensure_compile_time_eval()
+    else:
+        scope = tf.init_scope() if on_tensorflow() else nullcontext()
+    with scope:
+        yield
 
 
 def after(checks: Sequence[Any], values: Any) -> Any:

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from keras import ops
 
 from keras_eum import _arguments
+from keras_eum._arrays import as_tensor
 from keras_eum._backend import Tensor, dtype_of
-from keras_eum._tasks import TASKS, Task, as_tensor
+from keras_eum._tasks import TASKS, Task
 
 # `(tp, fp, fn, tn)`, each `(..., m)`; or `(matrix,)`, `(..., m, m)`, truth in rows.
 Counts = tuple[Tensor, ...]
 
 # Below this a share counts as zero, which keeps float32 gradients finite.
 NEGLIGIBLE = 1e-18
+_may_be_empty = ContextVar("may_be_empty", default=True)
 
 
 class MatrixNotBuilt(ValueError):
@@ -60,8 +65,24 @@ def _as_float(name: str, values: Any) -> Tensor:
     return tensor if "float" in dtype_of(tensor) else ops.cast(tensor, "float32")
 
 
+@contextmanager
+def no_empty_cells() -> Iterator[None]:
+    """For smoothed counts. Formulas then skip their guards, which are most of their cost."""
+    token = _may_be_empty.set(False)
+    try:
+        yield
+    finally:
+        _may_be_empty.reset(token)
+
+
+def occurs(share: Tensor, above: float = NEGLIGIBLE) -> Tensor:
+    return ops.cast(share > above, dtype_of(share)) if _may_be_empty.get() else ops.ones_like(share)
+
+
 def ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
     """A quotient that is 0 for 0/0, with a finite gradient there."""
+    if not _may_be_empty.get():
+        return numerator * ops.reciprocal(denominator)
     safe = ops.where(denominator > NEGLIGIBLE, denominator, ops.ones_like(denominator))
     # The product's gradient takes one division, not three; the correction keeps 1 exactly 1.
     product = numerator * ops.reciprocal(safe)

@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_eum import _backend
 from keras_eum._backend import Tensor, dtype_of
-from keras_eum._confusion import Counts, stacked_shape, to_confusion, to_shares
+from keras_eum._confusion import Counts, no_empty_cells, stacked_shape, to_confusion, to_shares
 from keras_eum._tasks import Task
 from keras_eum.utilities._averaged import Averaged
 from keras_eum.utilities._base import Utility
@@ -68,6 +68,11 @@ class Objective:
         self.num_limits = len(self.constrained._limits) if self.constrained else 0
 
     @property
+    def goal(self) -> str:
+        """What the bounds are, as text that is the same in any process. Empty without any."""
+        return self.constrained._identity() if self.constrained else ""
+
+    @property
     def counts_shape(self) -> tuple[int, ...]:
         return stacked_shape(self.num_labels, self.full_matrix)
 
@@ -97,9 +102,11 @@ class Objective:
         return _backend.gradient(lambda at: self.smooth_value(at, multipliers), shares)
 
     def line(self, counts: Counts, multipliers: Tensor | None = None) -> Line:
+        """The gains at smoothed counts."""
         # The scale of the counts changes no decision of a built-in utility.
         shares = counts if self.utility._built_in else to_shares(counts)
-        return line_of(self.prices(shares, multipliers))
+        with no_empty_cells():
+            return line_of(self.prices(shares, multipliers))
 
     def gains(self, counts: Counts, p: Tensor, multipliers: Tensor | None = None) -> Tensor:
         return self.line(counts, multipliers).gains(p)
@@ -130,9 +137,12 @@ class Objective:
 
     def next_multipliers(self, counts: Counts, multipliers: Tensor, step: Tensor) -> Tensor:
         """Moves the Lagrange multipliers `step` of the way to today's pressure."""
+        return multipliers + step * ops.maximum(STIFFNESS * self.violations(counts), -multipliers)
+
+    def violations(self, counts: Counts) -> Tensor:
+        """`(..., limits)`, each in its bound's scale, and positive where the bound is broken."""
         assert self.constrained is not None
-        violations = self.constrained._violations(to_confusion(to_shares(counts), self.task))
-        return multipliers + step * ops.maximum(STIFFNESS * violations, -multipliers)
+        return self.constrained._violations(to_confusion(to_shares(counts), self.task))
 
 
 def budget_of(task: Task, num_labels: int, top_k: int | None) -> int | None:

@@ -220,11 +220,12 @@ class EUMModel(BuildsFromOneReplica):
             return done
 
         run_steps = run if self.run_eagerly else tf.function(run)
+        run_one = tf.function(lambda batch: strategy.run(step, (batch,)), reduce_retracing=True)
 
         def execute(iterator: Any) -> Any:
             if not isinstance(iterator, tf.data.Iterator | tf.distribute.DistributedIterator):
                 # `train_on_batch` and `test_on_batch` pass a generator of one batch.
-                tf.function(strategy.run)(step, args=(next(iterator),))
+                run_one(next(iterator))
             elif run_steps(iterator) == 0:
                 raise StopIteration
             return self.get_metrics_result()

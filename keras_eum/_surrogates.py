@@ -46,14 +46,23 @@ def log(rows: Rows, prices: Counts, log_p: Tensor, log_not_p: Tensor | None) -> 
         return -ops.sum(rows.weights * ops.matmul(labels, costs) * log_p)
     tp, fp, fn, tn = prices
     hit, reject = tp - fn, tn - fp
+    # Each form is linear in the labels, so a soft row counts as its weighted hard rows.
     if rows.task != "multiclass":
-        toward_one = labels * hit - (1 - labels) * reject
-        terms = ops.relu(toward_one) * log_p + ops.relu(-toward_one) * log_not_p
-        return -ops.sum(rows.weights * terms)
-    # A softmax over the wrong classes has no 0/0 where the right one has all the mass.
-    confusable = ops.softmax(ops.stop_gradient(log_p) - 1e30 * labels, axis=-1)
-    costs = ops.relu(ops.sum(labels * hit + confusable * reject, axis=-1, keepdims=True))
+        toward_one = labels * ops.relu(hit) + (1 - labels) * ops.relu(-reject)
+        toward_zero = labels * ops.relu(-hit) + (1 - labels) * ops.relu(reject)
+        return -ops.sum(rows.weights * (toward_one * log_p + toward_zero * log_not_p))
+    costs = ops.relu(hit + _mean_over_other_classes(reject, ops.stop_gradient(log_p)))
     return -ops.sum(rows.weights * costs * labels * log_p)
+
+
+def _mean_over_other_classes(values: Tensor, log_p: Tensor) -> Tensor:
+    """For each row and class, the mean of the other classes' values, by their probability."""
+    p = ops.softmax(log_p, axis=-1)
+    by_subtraction = (ops.sum(p * values, axis=-1, keepdims=True) - p * values) / (1 - p)
+    # That is 0/0 for a class with all the mass, where a softmax over the rest is not.
+    leads = p > 0.9
+    rest = ops.softmax(ops.where(leads, -1e30, log_p), axis=-1)
+    return ops.where(leads, ops.sum(rest * values, axis=-1, keepdims=True), by_subtraction)
 
 
 def log_probabilities(

@@ -5,16 +5,30 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import keras
 import numpy as np
 from keras import ops
 
-from keras_eum import _arguments, _keras_private
-from keras_eum._backend import Tensor, after, dtype_of, on_tensorflow, replica_count, require, tf
+from keras_eum import _arguments, _keras_private, _labels
+from keras_eum._arrays import as_tensor, warn_if_misaligned
+from keras_eum._backend import (
+    Check,
+    Tensor,
+    after,
+    dtype_of,
+    on_tensorflow,
+    replica_count,
+    require,
+    require_rows,
+    tf,
+)
 
 Task = Literal["binary", "multiclass", "multilabel"]
 TASKS: tuple[Task, ...] = ("binary", "multiclass", "multilabel")
 LABEL_REMEDY = "Encode the labels that way, or set `ignore_class` for those to leave out."
 _ROUNDING = 1e-6
+# What an infinite logit, as of a probability of exactly 0 or 1, is read as.
+LARGEST_LOGIT = 2.0**100
 
 
 @dataclass(frozen=True)
@@ -22,7 +36,7 @@ class Rows:
     """A batch with all leading axes flattened. Ignored entries have zero weight."""
 
     task: Task
-    labels: Tensor  # (n, m), 0 or 1
+    labels: Tensor  # (n, m), from 0 to 1
     outputs: Tensor  # (n, m), probabilities or logits
     weights: Tensor  # (n, 1), or (n, m) for multi-label entries
     valid: Tensor  # scalar; false only under XLA, which cannot raise
@@ -36,37 +50,6 @@ def check_task(task: str | None) -> Task | None:
     return _arguments.one_of("task", task, (None, *TASKS))
 
 
-def as_tensor(name: str, values: Any) -> Tensor:
-    """A numeric tensor of `values`, in the dtype that they have."""
-    if not ops.is_tensor(values):
-        if hasattr(values, "toarray"):
-            values = values.toarray()
-        values = as_numeric_array(name, values)
-        return ops.convert_to_tensor(values, dtype=values.dtype.name)
-    if dtype_of(values) == "string":
-        raise ValueError(_not_numbers(name, "a string tensor"))
-    return ops.convert_to_tensor(values, sparse=False)
-
-
-def as_numeric_array(name: str, values: Any) -> np.ndarray:
-    array = np.asarray(values)
-    if array.dtype.kind == "O" and not any(isinstance(v, str | bytes) for v in array.flat):
-        try:
-            return array.astype("float64")
-        except (TypeError, ValueError):
-            pass
-    if array.dtype.kind in "OUSMm":
-        raise ValueError(_not_numbers(name, f"values such as {array.ravel()[:3].tolist()}"))
-    return array
-
-
-def _not_numbers(name: str, received: str) -> str:
-    return (
-        f"`{name}` must hold numbers. Received: {received}. Encode text labels as class "
-        "indices first, for example with scikit-learn's LabelEncoder."
-    )
-
-
 def column_count(name: str, shape: tuple[int | None, ...]) -> int:
     """The number of output columns. A vector is one column."""
     columns = shape[-1] if len(shape) > 1 else 1
@@ -75,7 +58,19 @@ def column_count(name: str, shape: tuple[int | None, ...]) -> int:
             f"`{name}` must have shape (rows,) or (..., columns) with a known, positive "
             f"number of columns. Received: shape {tuple(shape)}."
         )
+    if keras.config.image_data_format() == "channels_first" and _may_be_channels_first(shape):
+        raise ValueError(
+            f"`{name}` must have its classes on the last axis, but Keras is set to "
+            f"'channels_first'. Received: shape {tuple(shape)}. End the network with "
+            "`keras.layers.Permute`, transpose the labels alike, and once it is built call "
+            "keras.config.set_image_data_format('channels_last')."
+        )
     return columns
+
+
+def _may_be_channels_first(shape: tuple[int | None, ...]) -> bool:
+    """False only where the last axis is far too short to be a side of an image."""
+    return any(size is not None and size < 2 * (shape[-1] or 0) for size in shape[1:-1])
 
 
 def resolve_task(task: Task | None, columns: int, *, index_labels: bool = False) -> Task:
@@ -103,14 +98,6 @@ def activate(logits: Tensor, task: Task) -> Tensor:
     return ops.softmax(logits, axis=-1) if task == "multiclass" else ops.sigmoid(logits)
 
 
-def to_logits(probabilities: Tensor, task: Task) -> Tensor:
-    """Finite logits: a float32 probability saturates at 0, and much sooner at 1."""
-    logits = ops.log(ops.maximum(probabilities, 1e-12))
-    if task == "multiclass":
-        return logits
-    return logits - ops.log(ops.maximum(1 - probabilities, 3e-8))
-
-
 def shift_logits(probabilities: Tensor, shift: Tensor, task: Task) -> Tensor:
     """The probabilities after adding `shift` to their logits."""
     raised, rest = probabilities * ops.exp(shift), 1 - probabilities
@@ -121,39 +108,48 @@ def shift_logits(probabilities: Tensor, shift: Tensor, task: Task) -> Tensor:
     return raised / (ops.sum(raised, axis=-1, keepdims=True) + unlisted)
 
 
-def check_outputs(name: str, outputs: Tensor, from_logits: bool) -> Tensor:
+def _saturated(logits: Tensor) -> Tensor:
+    """Unlike a clip, this keeps NaN on every device."""
+    return ops.where(ops.abs(logits) > LARGEST_LOGIT, ops.sign(logits) * LARGEST_LOGIT, logits)
+
+
+def _outputs_check(name: str, outputs: Tensor, from_logits: bool) -> Check:
     if from_logits:
-        return require(
+        return Check(
             ~ops.isnan(outputs) & (outputs < np.inf),
             outputs,
             f"`{name}` must hold finite logits",
             "Look for NaN in the model's inputs, or lower the learning rate.",
         )
-    return require(
+    return Check(
         (outputs >= -_ROUNDING) & (outputs <= 1 + _ROUNDING),
         outputs,
         f"`{name}` must hold probabilities between 0 and 1",
-        "Pass from_logits=True for logits; for NaN, look at the model's inputs.",
+        "For logits, pass from_logits=True to the function, layer or loss that reads them, or "
+        "that made the rule. For NaN, look at the model's inputs.",
     )
 
 
-def read_outputs(name: str, values: Any, *, from_logits: bool) -> tuple[Tensor, Tensor]:
-    """Outputs without labels as float32 `(n, m)` rows, and whether they are valid."""
+def read_outputs(
+    name: str, values: Any, columns: int | None = None, *, from_logits: bool
+) -> tuple[Tensor, Tensor]:
+    """Outputs without labels as float32 `(n, m)` rows, and which are valid, `(n, 1)`."""
     outputs = ops.cast(as_tensor(name, values), "float32")
     outputs = ops.reshape(outputs, (-1, column_count(name, outputs.shape)))
-    return outputs, check_outputs(name, outputs, from_logits)
-
-
-def read_probabilities(
-    name: str, values: Any, task: Task, columns: int | None, *, from_logits: bool
-) -> tuple[Tensor, Tensor]:
-    """As `read_outputs`, with logits activated and the number of columns checked."""
-    outputs, valid = read_outputs(name, values, from_logits=from_logits)
     if columns not in (None, outputs.shape[-1]):
         raise ValueError(
             f"`{name}` has {outputs.shape[-1]} column(s), but this layer decides for {columns}. "
             f"Pass shape (rows, {columns}), even for one row."
         )
+    outputs = _saturated(outputs) if from_logits else outputs
+    return outputs, require_rows(*_outputs_check(name, outputs, from_logits))
+
+
+def read_probabilities(
+    name: str, values: Any, task: Task, columns: int | None, *, from_logits: bool
+) -> tuple[Tensor, Tensor]:
+    """As `read_outputs`, with logits activated."""
+    outputs, valid = read_outputs(name, values, columns, from_logits=from_logits)
     return activate(outputs, task) if from_logits else ops.clip(outputs, 0.0, 1.0), valid
 
 
@@ -168,11 +164,14 @@ def read_rows(
     dtype: str | None = None,
     name: str = "y_pred",
     whole_rows: bool = False,
+    saturate: bool = False,
 ) -> Rows:
     """Checks a batch and flattens it. `name` is what the caller calls `y_pred`.
 
     Outputs without weight become zero; with `whole_rows`, only where all of a row's do.
+    An infinite logit is taken for a model that diverged, unless `saturate`.
     """
+    warn_if_misaligned(**{name: y_pred}, y_true=y_true, sample_weight=sample_weight)
     outputs = as_tensor(name, y_pred)
     dtype = dtype or ("float64" if dtype_of(outputs) == "float64" else "float32")
     column_count(name, outputs.shape)
@@ -186,9 +185,9 @@ def read_rows(
     # Padding may hold anything, and NaN times a zero weight is still NaN.
     counted = ops.any(rows.weights > 0, axis=-1, keepdims=True) if whole_rows else rows.weights > 0
     outputs = ops.where(counted, rows.outputs, ops.zeros_like(rows.outputs))
-    return replace(
-        rows, outputs=outputs, valid=rows.valid & check_outputs(name, outputs, from_logits)
-    )
+    outputs = _saturated(outputs) if from_logits and saturate else outputs
+    valid = require(*_outputs_check(name, outputs, from_logits))
+    return replace(rows, outputs=outputs, valid=rows.valid & valid)
 
 
 def read_labels(
@@ -209,15 +208,12 @@ def read_labels(
             weights = weights * _align_weights(factor_name, factor, outputs, dtype)
     weights = ops.reshape(weights, (-1, weights.shape[-1]))
     if factors.get("sample_weight") is not None:
-        valid = require(
-            (weights >= 0) & (weights < np.inf),
-            weights,
-            "`sample_weight` must be finite and not negative",
-            "Use a weight of zero to leave a row out.",
-        )
+        valid = require(*_labels.weights("sample_weight", weights))
     # float32 holds every class index below 2**24 exactly; half precision would not.
     labels = ops.reshape(ops.cast(labels, dtype), (-1, labels.shape[-1]))
-    read = _read_classes if task == "multiclass" else _read_flags
+    read = _read_flags
+    if task == "multiclass":
+        read = _read_indices if labels.shape[-1] == 1 else _read_distributions
     labels, weights, labels_valid = read(labels, weights, columns, ignore_class)
     return Rows(task, labels, ops.reshape(outputs, (-1, columns)), weights, valid & labels_valid)
 
@@ -276,36 +272,42 @@ def _read_flags(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if ignore_class is not None:
         weights = weights * ops.cast(labels != ignore_class, dtype_of(weights))
-    valid = require(
-        (labels == 0) | (labels == 1) | (weights == 0),
-        labels,
-        "`y_true` must hold 0 or 1",
-        LABEL_REMEDY,
-    )
-    return ops.cast(labels == 1, dtype_of(weights)), weights, valid
+    check = _labels.flags("y_true", labels, LABEL_REMEDY)
+    valid = require(*check.unless(weights == 0))
+    return ops.where(check.holds, ops.minimum(labels, 1), 0), weights, valid
 
 
-def _read_classes(
+def _read_indices(
     labels: Tensor, weights: Tensor, columns: int, ignore_class: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     dtype = dtype_of(weights)
-    problem = f"`y_true` must hold class indices from 0 to {columns - 1}"
-    if labels.shape[-1] > 1:
-        problem = "`y_true` must be one-hot, so that the squares in each row sum to 1"
-        shown = ops.sum(labels * labels, axis=-1, keepdims=True)
-        well_formed = (shown == 1) & (ops.max(labels, axis=-1, keepdims=True) == 1)
-        indices = ops.cast(ops.expand_dims(ops.argmax(labels, axis=-1), -1), dtype)
-        indices = ops.where(well_formed, indices, np.nan)
-        if ignore_class not in (None, 0, 1):
-            marked = ops.any(labels == ignore_class, axis=-1, keepdims=True)
-            indices = ops.where(marked, ops.cast(ignore_class, dtype), indices)
-    else:
-        indices = shown = labels
-        well_formed = (labels >= 0) & (labels < columns) & (labels == ops.floor(labels))
-    one_hot = ops.cast(indices == ops.arange(columns, dtype=dtype), dtype)
+    check = _labels.indices("y_true", labels, columns, LABEL_REMEDY)
+    one_hot = ops.cast(labels == ops.arange(columns, dtype=dtype), dtype)
     if weights.shape[-1] > 1:
         own = ops.sum(weights * one_hot, axis=-1, keepdims=True)
-        weights = ops.where(well_formed, own, ops.max(weights, axis=-1, keepdims=True))
+        weights = ops.where(check.holds, own, ops.max(weights, axis=-1, keepdims=True))
     if ignore_class is not None:
-        weights = weights * ops.cast(indices != ignore_class, dtype)
-    return one_hot, weights, require(well_formed | (weights == 0), shown, problem, LABEL_REMEDY)
+        weights = weights * ops.cast(labels != ignore_class, dtype)
+    return one_hot, weights, require(*check.unless(weights == 0))
+
+
+def _read_distributions(
+    labels: Tensor, weights: Tensor, columns: int, ignore_class: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A soft row counts as one row of each class, weighted by that class's share."""
+    dtype = dtype_of(weights)
+    skipped = ops.all(weights == 0, axis=-1, keepdims=True)
+    if ignore_class not in (None, 0, 1):
+        skipped = skipped | ops.any(labels == ignore_class, axis=-1, keepdims=True)
+    entries = _labels.flags("y_true", labels, LABEL_REMEDY)
+    labels = ops.where(entries.holds & ~skipped, labels, 0)
+    sums = ops.sum(labels, axis=-1, keepdims=True)
+    total = _labels.distributions("y_true", sums, LABEL_REMEDY)
+    # A bad entry also spoils its row's sum, and is the better one to report.
+    spoiled = ~ops.all(entries.holds, axis=-1, keepdims=True)
+    valid = require(*entries.unless(skipped)) & require(*total.unless(skipped | spoiled))
+    if ignore_class is not None:
+        weights = weights * ops.cast(ops.arange(columns) != ignore_class, dtype)
+    masses = labels * weights
+    mass = ops.sum(masses, axis=-1, keepdims=True)
+    return ops.divide_no_nan(masses, mass), ops.divide_no_nan(mass, sums), valid

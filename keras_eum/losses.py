@@ -8,11 +8,12 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_eum import _arguments, _backend, _surrogates, utilities
+from keras_eum import _arguments, _backend, _extra_loss, _surrogates, utilities
 from keras_eum._backend import Tensor, dtype_of
 from keras_eum._confusion import Counts, count, to_shares, total_weight
 from keras_eum._gains import Objective
 from keras_eum._tasks import Rows, Task, activate, check_task, read_rows
+from keras_eum._trade_offs import warn_if_gamed
 from keras_eum.utilities._lookup import UtilityLike
 
 __all__ = ["UtilityLoss"]
@@ -37,6 +38,10 @@ class UtilityLoss(keras.losses.Loss):
         gradient: `"log"` descends cross-entropy with the utility's prices as costs.
             `"exact"` differentiates the utility itself, as the EUM paper does.
         name: The name of the loss.
+        extra_loss: A Keras loss to add, such as `"binary_crossentropy"`, or another
+            `UtilityLoss`. Weights, masks and `ignore_class` reach both, as they would not
+            through a function that adds the two. Give it the same `from_logits`.
+        extra_weight: What `extra_loss` is multiplied by.
     """
 
     def __init__(
@@ -48,6 +53,8 @@ class UtilityLoss(keras.losses.Loss):
         ignore_class: int | None = None,
         gradient: str = "log",
         name: str | None = None,
+        extra_loss: Any = None,
+        extra_weight: float = 1.0,
     ) -> None:
         self.utility = utilities.get(utility)
         super().__init__(name=name or f"{self.utility.name}_loss", dtype="float32")
@@ -55,6 +62,9 @@ class UtilityLoss(keras.losses.Loss):
         self.from_logits = bool(from_logits)
         self.ignore_class = _arguments.optional_integer("ignore_class", ignore_class)
         self.gradient = _arguments.one_of("gradient", gradient, ("log", "exact"))
+        self.extra_loss = _extra_loss.read(extra_loss, self.from_logits)
+        self.extra_weight = _arguments.number("extra_weight", extra_weight, least=0)
+        self._judged = self.extra_loss is not None  # which may supply the trade-off
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
         # The base class would weight the finished scalar, and cast the labels.
@@ -64,7 +74,9 @@ class UtilityLoss(keras.losses.Loss):
         return self._compute(y_true, y_pred, None)
 
     def get_config(self) -> dict[str, Any]:
+        extra = {"extra_loss": _extra_loss.serialize(self.extra_loss)}
         return {
+            **({**extra, "extra_weight": self.extra_weight} if self.extra_loss else {}),
             "utility": self.utility._serialize(),
             "task": self.task,
             "from_logits": self.from_logits,
@@ -89,7 +101,15 @@ class UtilityLoss(keras.losses.Loss):
             from_logits=self.from_logits,
             ignore_class=self.ignore_class,
         )
+        return self._of_rows(rows, y_pred, price_at)
+
+    def _of_rows(
+        self, rows: Rows, y_pred: Any, price_at: Callable[[Counts], Counts] | None = None
+    ) -> Tensor:
         objective = Objective(self.utility, rows.task, rows.num_labels)
+        if not self._judged:
+            self._judged = True
+            warn_if_gamed(objective)
         probabilities = activate(rows.outputs, rows.task) if self.from_logits else rows.outputs
         local = count(rows.labels, probabilities, rows.weights, full_matrix=objective.full_matrix)
         invalid = ops.cast(~(rows.valid & self._sums_to_one(rows)), dtype_of(probabilities))
@@ -113,7 +133,16 @@ class UtilityLoss(keras.losses.Loss):
             objective.smooth_value(shares) if objective.constrained else objective.value(counts)
         )
         value = ops.where(invalid > 0, float("nan"), 1 - utility) / _backend.replica_count()
-        return _with_gradient_of(surrogate, ops.stop_gradient(value))
+        loss = _with_gradient_of(surrogate, ops.stop_gradient(value))
+        if isinstance(self.extra_loss, UtilityLoss):
+            extra = self.extra_loss._of_rows(rows, y_pred)
+        elif self.extra_loss is not None:
+            own = per_weight * _extra_loss.weighted_sum(self.extra_loss, rows)
+            (whole,) = _backend.sum_over_replicas([ops.stop_gradient(own)])
+            extra = _with_gradient_of(own, whole / _backend.replica_count())
+        else:
+            return loss
+        return loss + self.extra_weight * extra
 
     def _sums_to_one(self, rows: Rows) -> Any:
         if rows.task != "multiclass" or self.from_logits:

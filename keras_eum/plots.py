@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from keras_eum import _arguments
+from keras_eum._arrays import as_numeric_array, warn_if_misaligned
 from keras_eum._confusion import to_confusion, to_shares
-from keras_eum._tasks import Task, as_numeric_array, check_task, read_rows
+from keras_eum._tasks import Task, activate, check_task, read_rows
+from keras_eum.baselines import OnlineFrankWolfe
+from keras_eum.decisions._label_sweeps import LabelSweeps
 from keras_eum.decisions._problem import Problem
-from keras_eum.decisions._sweeps import LabelSweeps
 from keras_eum.layers import OMMA
 from keras_eum.utilities._lookup import UtilityLike
 
@@ -29,14 +31,22 @@ def utility_curve(
     threshold: float | None = None,
     sample_weight: Any = None,
     ax: Any = None,
+    from_logits: bool = False,
 ) -> Any:
     """The utility against the threshold, with the chosen point marked.
 
     That point is `threshold`, or else the best one on these rows. Several labels share the
-    threshold. A `Constrained` utility shows each of its parts, and each bound.
+    threshold. A `Constrained` utility shows each of its parts, and each bound. Thresholds
+    are probabilities, also with `from_logits`.
     """
     problem = Problem(
-        utility, y_true, probabilities, task=task, sample_weight=sample_weight, ignore_class=None
+        utility,
+        y_true,
+        probabilities,
+        task=task,
+        sample_weight=sample_weight,
+        ignore_class=None,
+        from_logits=from_logits,
     )
     objective = problem.objective
     if objective.task == "multiclass":
@@ -44,7 +54,7 @@ def utility_curve(
             "task='multiclass' takes an argmax and has no threshold. Plot one class against "
             "the rest: `y_true == j` and `probabilities[:, j]`."
         )
-    sweeps = LabelSweeps(problem)
+    sweeps = LabelSweeps(objective, problem.probabilities, problem.labels, problem.weights)
     if threshold is None:
         best = sweeps.shared()
         threshold = float((sweeps.ascend(best) if len(best) == 1 else best)[0])
@@ -78,6 +88,7 @@ def reliability_diagram(
     sample_weight: Any = None,
     name: str = "model",
     ax: Any = None,
+    from_logits: bool = False,
 ) -> Any:
     """How often a label was true against its predicted probability, over all columns.
 
@@ -86,11 +97,16 @@ def reliability_diagram(
     """
     n_bins = _arguments.integer("n_bins", n_bins, least=1)
     rows = read_rows(
-        y_true, probabilities, sample_weight, task=check_task(task), name="probabilities"
+        y_true,
+        probabilities,
+        sample_weight,
+        task=check_task(task),
+        from_logits=from_logits,
+        name="probabilities",
+        saturate=True,
     )
-    p, y, w = (
-        part.ravel() for part in np.broadcast_arrays(rows.outputs, rows.labels, rows.weights)
-    )
+    outputs = activate(rows.outputs, rows.task) if from_logits else rows.outputs
+    p, y, w = (part.ravel() for part in np.broadcast_arrays(outputs, rows.labels, rows.weights))
     bins = np.searchsorted(np.linspace(0, 1, n_bins + 1)[1:-1], p)
     sums = np.array([np.bincount(bins, w * part, n_bins) for part in (1, p, y, w)])
     total, predicted, observed, squares = sums[:, sums[0] > 0]
@@ -109,14 +125,20 @@ def reliability_diagram(
 
 
 def stream_history(
-    omma: OMMA, y_true: Any, probabilities: Any, *, n_points: int = 100, ax: Any = None
+    omma: OMMA | OnlineFrankWolfe,
+    y_true: Any,
+    probabilities: Any,
+    *,
+    n_points: int = 100,
+    ax: Any = None,
 ) -> Any:
     """The running utility and the thresholds as a copy of `omma` replays a stream.
 
     `omma` itself does not change. Many labels show their thresholds' median and 10 to 90%
-    band. Under a budget there are no thresholds to show.
+    band. A budget, or the mixture of `OnlineFrankWolfe`, has no thresholds to show.
     """
     n_points = _arguments.integer("n_points", n_points, least=1)
+    warn_if_misaligned(probabilities=probabilities, y_true=y_true)
     p, y = as_numeric_array("probabilities", probabilities), as_numeric_array("y_true", y_true)
     if len(p) != len(y) or len(p) == 0:
         raise ValueError(
@@ -130,12 +152,11 @@ def stream_history(
     values, thresholds = [], []
     for start, end in pairwise(ends):
         copy.replay(p[start:end], y[start:end])
-        served = copy._served()
-        objective = served.engine.objective
+        objective, labelled = copy._labelled()
         parts = objective.constrained._parts if objective.constrained else [objective.utility]
-        confusion = to_confusion(to_shares(served.state().labelled), objective.task)
+        confusion = to_confusion(to_shares(labelled), objective.task)
         values.append([float(part(confusion)) for part in parts])
-        if objective.budget is None:
+        if objective.budget is None and isinstance(copy, OMMA):
             thresholds.append(copy.thresholds().clip(0, 1))
     ax, seen = _axes(ax), ends[1:]
     for part, series in zip(parts, np.transpose(values), strict=True):

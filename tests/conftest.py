@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from hypothesis import HealthCheck, settings
+from tensorflow.python import pywrap_tfe
 
 # Logical devices can only be made before TensorFlow starts.
 tf.config.set_logical_device_configuration(
@@ -28,7 +29,9 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _seeded(monkeypatch):
+    # Seeding also drops every kernel that TensorFlow has built, which tests would build again.
+    monkeypatch.setattr(pywrap_tfe, "TFE_ContextClearCaches", lambda _: None)
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")

@@ -17,6 +17,7 @@ CASES = {
     "decay and running counts": {"task": "multilabel", "count_momentum": 0.8, "rows": 41},
     "batch norm and steps": {"task": "multiclass", "normalize": True, "steps": 2, "rows": 49},
     "uneven first batch": {"task": "binary", "batch_size": 13, "rows": 39},
+    "extra loss": {"task": "multilabel", "extra_loss": "binary_crossentropy"},
     "masks": {"task": "multiclass", "masked": True},
     "sampler": {"task": "binary", "sampled": True, "steps": 2},
 }
@@ -31,6 +32,7 @@ def train(
     masked=False,
     sampled=False,
     count_momentum=None,
+    extra_loss=None,
     steps=1,
     rows=49,  # the last batch has one row, which leaves replicas empty
     batch_size=16,
@@ -54,7 +56,9 @@ def train(
             model = eum.EUMModel(model, weight_decay=0.05, count_momentum=count_momentum)
         model.compile(
             keras.optimizers.SGD(0.3, momentum=0.5),
-            loss=eum.losses.UtilityLoss("f1_macro", task=task, gradient=gradient),
+            loss=eum.losses.UtilityLoss(
+                "f1_macro", task=task, gradient=gradient, extra_loss=extra_loss
+            ),
             weighted_metrics=[eum.metrics.UtilityScore("f1_macro", task=task)],
             steps_per_execution=steps,
             jit_compile=False,

@@ -12,6 +12,7 @@ from scipy import special
 import keras_eum as eum
 
 ROOT = Path(__file__).parents[1]
+TASKS = ("binary", "multiclass", "multilabel")
 TASK_UTILITIES = [("binary", "f1"), ("multiclass", "f1_macro"), ("multilabel", "f1_macro")]
 
 

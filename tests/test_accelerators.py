@@ -24,13 +24,23 @@ STRUCTURE |= {"Placeholder", "NoOp", "Const", "VarHandleOp"}
 
 
 def nodes_of(function):
+    """Each node, and whether XLA compiles it."""
     graph = function.graph.as_graph_def()
-    return [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+    bodies = {inner.signature.name: inner for inner in graph.library.function}
+    waiting, seen = [(node, False) for node in graph.node], set()
+    while waiting:
+        node, xla = waiting.pop()
+        yield node, xla
+        for name in {value.func.name for value in node.attr.values()} - {""}:
+            inside = xla or bodies[name].attr["_XlaMustCompile"].b
+            if (name, inside) not in seen:
+                seen.add((name, inside))
+                waiting += [(inner, inside) for inner in bodies[name].node_def]
 
 
-def has_gpu_kernel(node):
+def has_gpu_kernel(node, xla):
     for kernel in kernels.get_registered_kernels_for_op(node.op).kernel:
-        if kernel.device_type in ("GPU", "DEFAULT", "XLA_GPU_JIT") and all(
+        if kernel.device_type in (("XLA_GPU_JIT",) if xla else ("GPU", "DEFAULT")) and all(
             {node.attr[rule.name].type, *node.attr[rule.name].list.type} - {0}
             <= set(rule.allowed_values.list.type)
             for rule in kernel.constraint
@@ -43,8 +53,8 @@ def without_gpu_kernel(function):
     tf.function(lambda: tf.constant(1) + 1, jit_compile=True)()  # registers XLA's kernels
     return {
         node.op
-        for node in nodes_of(function)
-        if node.op not in STRUCTURE and not has_gpu_kernel(node)
+        for node, xla in nodes_of(function)
+        if node.op not in STRUCTURE and not has_gpu_kernel(node, xla)
     }
 
 
@@ -52,6 +62,13 @@ def test_the_kernel_check_can_fail():
     assert without_gpu_kernel(
         tf.function(tf.strings.as_string).get_concrete_function(tf.ones(1))
     ) == {"AsString"}
+
+    def only_in_xla(x):
+        return tf.pad(x, [[0, 1]])
+
+    for xla, expected in ((False, {"Pad"}), (True, set())):
+        outer = tf.function(lambda x, xla=xla: tf.function(only_in_xla, jit_compile=xla)(x))
+        assert without_gpu_kernel(outer.get_concrete_function(tf.ones(2, tf.int64))) == expected
 
 
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16", "mixed_bfloat16"])

@@ -1,16 +1,22 @@
 import itertools
+import pickle
 
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special
 from sklearn import metrics
 
+from keras_eum._gains import Line
 from keras_eum.decisions import block_coordinate_ascent, frank_wolfe, tune_thresholds
-from keras_eum.utilities import Constrained
-from tests.support import COSTS, money, own_f1, score, stream
+from keras_eum.decisions._frank_wolfe import mixed_rule
+from keras_eum.layers import Calibration
+from keras_eum.utilities import Confusion, Constrained
+from tests.releases.make import matrix_h_mean
+from tests.support import COSTS, TASK_UTILITIES, money, own_f1, score, stream
 
 
 def all_cuts(p):
@@ -167,3 +173,152 @@ def test_an_impossible_constraint_says_how_near_it_came(fit):
     p, y = stream("binary")
     with pytest.warns(UserWarning, match=r"cannot be met.* is 0\.\d+, but must be at least 0.99"):
         fit(Constrained("f1", at_least={"precision": 0.99, "recall": 0.99}), y, p)
+
+
+def saturated(rng):
+    """Scores of an overconfident model: most positives are 1 in float32."""
+    y = rng.random(2000) < 0.1
+    return 16 + 3 * rng.normal(2.5 * y), y
+
+
+def test_scores_that_float32_merges_are_named_and_the_remedy_works(rng):
+    z, y = saturated(rng)
+    p = special.expit(z)
+    for fit in (tune_thresholds, frank_wolfe, lambda _, y, p: Calibration().adapt(p, y)):
+        with pytest.warns(UserWarning, match="all 1 in float32.*from_logits=True"):
+            fit("f1", y, p)
+    rule = tune_thresholds("f1", y, special.logit(p), from_logits=True)
+    best = max(metrics.f1_score(y, p >= t) for t in p[y])
+    assert metrics.f1_score(y, rule(special.logit(p))) == pytest.approx(best)
+
+
+@pytest.mark.filterwarnings("error")
+def test_ordinary_float64_scores_raise_no_warning(rng):
+    p = rng.uniform(0.5, 0.51, 100_000)
+    assert tune_thresholds("f1", rng.random(len(p)) < 1e-3, p).thresholds() < 0.51
+
+
+@pytest.mark.parametrize(("task", "utility"), TASK_UTILITIES)
+def test_every_rule_takes_logits(task, utility):
+    p, y = stream(task, 300)
+    z = np.log(p) + 5 if task == "multiclass" else special.logit(p)
+    for fit in (tune_thresholds, frank_wolfe):
+        rule = fit(utility, y, z, task=task, from_logits=True)
+        assert np.mean(rule(z) != fit(utility, y, p, task=task)(p)) < 0.01
+        np.testing.assert_array_equal(pickle.loads(pickle.dumps(rule))(z), rule(z))
+    found = block_coordinate_ascent(utility, z, task=task, from_logits=True)
+    np.testing.assert_array_equal(found, block_coordinate_ascent(utility, p, task=task))
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e5])
+def test_a_threshold_on_logits_has_any_scale_and_takes_infinity(scale):
+    p, y = stream("binary", 300)
+    p = p.round(1)
+    with np.errstate(divide="ignore"):
+        z = scale * special.logit(p)
+    for goal in ("f1", Constrained("precision", at_least={"recall": 1})):
+        rule = tune_thresholds(goal, y, z, from_logits=True)
+        np.testing.assert_array_equal(rule(z), tune_thresholds(goal, y, p)(p))
+
+
+@pytest.mark.filterwarnings("error:The constraint")
+@pytest.mark.parametrize("seed", [0, 3])
+def test_frank_wolfe_meets_a_floor_that_one_threshold_meets(seed):
+    rng = np.random.default_rng(seed)
+    p = special.expit(rng.normal(-2, 2, 1000)).astype("float32")
+    y = rng.random(1000) < p
+    decisions = frank_wolfe(Constrained("recall", at_least={"precision": 0.8}), y, p)(p)
+    precision, recall, _ = metrics.precision_recall_curve(y, p)
+    assert metrics.precision_score(y, decisions) >= 0.8
+    assert metrics.recall_score(y, decisions) >= 0.98 * recall[precision >= 0.8].max()
+
+
+@pytest.mark.filterwarnings("error:The constraint")
+def test_frank_wolfe_meets_a_floor_under_a_budget():
+    p, y = stream("multilabel", 600, 5)
+    goal = Constrained("recall_macro", at_least={"precision_macro": 0.7})
+    decisions = frank_wolfe(goal, y, p, task="multilabel", top_k=2)(p).numpy()
+    assert (decisions.sum(1) == 2).all()
+    assert metrics.precision_score(y, decisions, average="macro", zero_division=0) >= 0.7
+
+
+@pytest.mark.parametrize(
+    ("task", "shape", "budget", "goal"),
+    [
+        ("binary", (12, 1), None, Constrained("recall", at_least={"precision": 0.6})),
+        ("binary", (12, 1), None, Constrained("f1", at_most={"positive_rate": 0.2})),
+        (
+            "multilabel",
+            (5, 3),
+            None,
+            Constrained("recall_macro", at_least={"precision_micro": 0.5}),
+        ),
+        ("multilabel", (8, 3), 2, Constrained("precision_macro", at_least={"recall_macro": 0.8})),
+        ("multiclass", (8, 3), 1, Constrained("accuracy", at_least={"min_recall": 0.4})),
+    ],
+)
+def test_coordinate_ascent_under_a_bound_is_near_brute_force(task, shape, budget, goal):
+    p = stream(task, *shape, seed=1)[0].astype("float64")
+
+    def value(d):
+        pairs = {"tp": (p, d), "fp": (1 - p, d), "fn": (p, 1 - d), "tn": (1 - p, 1 - d)}
+        cells = {name: (a * b).mean(-2) for name, (a, b) in pairs.items()}
+        return np.asarray(goal(Confusion(**cells, task=task)))
+
+    options = [
+        row for row in itertools.product((0, 1), repeat=shape[1]) if budget in (None, sum(row))
+    ]
+    best = value(np.array(list(itertools.product(options, repeat=shape[0])))).max()
+    found = value(block_coordinate_ascent(goal, p, task=task, top_k=budget).astype("float64"))
+    assert best + 1e-9 >= found >= 0.98 * best > 0
+
+
+@pytest.mark.parametrize("utility", ["h_mean", matrix_h_mean])
+@pytest.mark.parametrize("spread", [1e-3, 0.05])
+def test_a_mixture_ignores_the_last_bit(utility, spread, rng):
+    y = rng.integers(0, 3, 3000)
+    p = (np.array([0.5, 0.3, 0.2]) + rng.uniform(-spread, spread, (3000, 3))).astype("float32")
+    lines = [
+        Line(np.eye(3)[[j] * 3], None) if utility != "h_mean" else Line(np.eye(3)[j], np.zeros(3))
+        for j in range(3)
+    ]
+    rule = mixed_rule(lines, np.array([0.2, 0.3, 0.5]), "multiclass", None, p, False)
+    np.testing.assert_allclose(np.mean(rule(p), axis=0), [0.2, 0.3, 0.5], atol=0.03)
+    moved = np.nextafter(p, rng.choice(np.float32([0, 1]), p.shape))
+    for one in (rule, frank_wolfe(utility, y, p)):
+        assert np.any(one(p) != one(moved), axis=1).mean() < 0.005
+
+
+def test_a_mixture_of_matrices_holds_no_matrix_for_each_row(rng):
+    p, _ = stream("multiclass", 200, 30)
+    lines = [Line(rng.random((30, 30)), None) for _ in range(3)]
+    rule = mixed_rule(lines, np.ones(3) / 3, "multiclass", None, p, False)
+    graph = tf.function(rule).get_concrete_function(tf.constant(p)).graph
+    sizes = [out.shape.num_elements() or 0 for op in graph.get_operations() for out in op.outputs]
+    assert max(sizes) == p.size
+    each = np.stack([(p @ line.slope).argmax(1) for line in lines])
+    assert (np.argmax(rule(p), axis=1) == each).any(axis=0).all()
+
+
+def test_many_classes_leave_no_single_offset_to_improve():
+    p, y = stream("multiclass", 3000, 60)
+    slopes = tune_thresholds("f1_macro", y, p, shrinkage=0).get_weights()[0][0]
+
+    def value(slopes):
+        return metrics.f1_score(y, (p * slopes).argmax(1), average="macro")
+
+    for j, factor in itertools.product(range(0, 60, 7), (0.3, 0.8, 1.2, 3)):
+        assert value(slopes * np.where(np.arange(60) == j, factor, 1)) <= value(slopes) + 1e-6
+
+
+def test_heavy_negatives_do_not_make_the_positives_fewer():
+    p, y = stream("multilabel", 600)
+    weights = np.where(y == 1, 1, 5)
+    rules = [
+        tune_thresholds("f1_macro", y, p, task="multilabel", sample_weight=weights, shrinkage=s)
+        for s in (0, 10, 1e9)
+    ]
+    own, shrunk, shared = (special.logit(rule.thresholds()) for rule in rules)
+    np.testing.assert_allclose(
+        shrunk - shared, (own - shared) * y.sum(0) / (y.sum(0) + 10), atol=1e-4
+    )

@@ -1,3 +1,4 @@
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import keras
@@ -28,6 +29,8 @@ class Served:
 def pipeline(task, utility="f1_macro", **options):
     x, y = table(task, 300)
     net, calibration = network(task), Calibration(task=task)
+    for layer, gain in zip(net.layers, (0.3, 3), strict=True):
+        layer.kernel.assign(gain * np.eye(*layer.kernel.shape))
     calibration.adapt(net(x), y)
     omma = OMMA(utility, task=task, **options)
     omma.replay(calibration(net(x)), y)
@@ -102,7 +105,7 @@ def test_bad_requests_change_nothing_and_hold_no_lock(tmp_path):
         ("set_state", {"state": state + 1}, "header"),
         ("set_state", {"state": np.append(state[:-1], -1)}, "0 or more"),
     ]:
-        with pytest.raises((tf.errors.InvalidArgumentError, TypeError), match=message):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=message):
             served(name, **inputs)
         np.testing.assert_array_equal(served("get_state")["state"], state)
     served("decide", probabilities=p)
@@ -247,3 +250,68 @@ def test_a_models_other_outputs_are_kept(tmp_path):
     }
     with pytest.raises(ValueError, match="Rename"):
         eum.export_saved_model(keras.Model(features, {"state": hidden, "d": decisions}), tmp_path)
+
+
+def test_no_acknowledged_row_is_lost_beside_refused_and_cancelled_calls(tmp_path):
+    found = json.loads(run_python("-m", "tests.contended", tmp_path, TF_NUM_INTEROP_THREADS="8"))
+    for place in ("layer", "export"):
+        acknowledged, counted = found[place]
+        assert counted == acknowledged, place
+    acknowledged, counted, timeouts = found["deadlines"]
+    assert timeouts > 0 and acknowledged <= counted <= acknowledged + timeouts
+
+
+def imputing_the_first(x):
+    first = keras.ops.where(keras.ops.isnan(x[:, :1]), 0.0, x[:, :1])
+    return keras.ops.concatenate([first, x[:, 1:]], axis=1)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "accepted"),
+    [
+        (lambda x: x, []),
+        (keras.layers.Normalization(mean=1, variance=4), []),
+        (lambda x: keras.ops.cast(keras.layers.Discretization([0.0])(x), "float32"), ["infinite"]),
+        (imputing_the_first, ["first"]),
+        (lambda x: keras.ops.nan_to_num(x, posinf=9), ["first", "second", "infinite"]),
+        (
+            keras.layers.Lambda(tf.function(lambda x: tf.where(tf.math.is_nan(x), 0.0, x))),
+            ["first", "second"],
+        ),
+    ],
+)
+def test_a_gap_in_the_features_is_refused_unless_the_model_fills_it(prepare, accepted, tmp_path):
+    features = keras.Input((2,), name="readings")
+    p = keras.layers.Dense(1, "sigmoid")(keras.layers.Dense(8, "relu")(prepare(features)))
+    served = Served(keras.Model(features, OMMA("f1")(p)), tmp_path)
+    rows = {"first": [np.nan, 1], "second": [1, np.nan], "infinite": [1, np.inf]}
+    for kind, row in rows.items():
+        for name in ("serving_default", "decide"):
+            if kind in accepted:
+                assert np.isin(served(name, readings=[[0, 0], row])["decisions"], (0, 1)).all()
+            else:
+                with pytest.raises(tf.errors.InvalidArgumentError, match="`readings` holds NaN"):
+                    served(name, readings=[[0, 0], row])
+    assert counts_in(served("get_state")["state"], 1).sum() == 2 * len(accepted)
+
+
+@pytest.mark.parametrize("task", ["binary", "multiclass"])
+def test_tied_rows_get_the_decisions_of_one_row_at_a_time(task, tmp_path):
+    p, _ = stream(task, 5000)
+    p[2500:4500] = p[0]
+    omma = OMMA("g_mean", task=task, num_labels=p.shape[1])
+    served = Served(omma, tmp_path)
+    np.testing.assert_array_equal(served("decide", probabilities=p)["decisions"], omma.decide(p))
+    np.testing.assert_allclose(served("get_state")["state"], omma.get_state())
+
+
+def test_an_export_refuses_the_state_of_another_goal(tmp_path):
+    floor, other = (
+        OMMA(eum.utilities.Constrained("precision", at_least={"recall": bound}), num_labels=1)
+        for bound in (0.9, 0.5)
+    )
+    served = Served(floor, tmp_path, state="external")
+    for name, inputs in (("set_state", {}), ("decide", {"probabilities": [[0.5]]})):
+        served(name, state=floor.get_state(), **inputs)
+        with pytest.raises(tf.errors.InvalidArgumentError, match="another goal"):
+            served(name, state=other.get_state(), **inputs)

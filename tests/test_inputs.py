@@ -1,5 +1,7 @@
 """Shapes, masks, weights and bad input, in the loss, the metric and the layers alike."""
 
+import warnings
+
 import keras
 import numpy as np
 import pandas as pd
@@ -10,7 +12,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
 import keras_eum as eum
-from tests.support import TASK_UTILITIES, flags, network, score, stream, table
+from tests.support import TASK_UTILITIES, flags, money, network, score, stream, table
 
 
 def loss_and_gradient(utility, y, p, weights=None, **options):
@@ -224,3 +226,99 @@ def test_bad_labels_under_xla_give_nan_and_no_update():
     model, before, fit = compiled_with_bad_labels(jit_compile=True)
     assert np.isnan(list(fit().values())).all()
     np.testing.assert_equal(model.get_weights(), before)
+
+
+def soft_and_hard(task, rng):
+    """Mixed-up labels, and the two weighted hard rows that each stands for."""
+    p, y = stream(task, 60)
+    first, share = flags(y, p), rng.random((60, 1))
+    second = first[rng.permutation(60)]
+    soft = share * first + (1 - share) * second
+    return (soft, p), (np.vstack([first, second]), np.vstack([p, p]), np.append(share, 1 - share))
+
+
+@pytest.mark.parametrize(("task", "utility"), [*TASK_UTILITIES, ("multiclass", money)])
+def test_a_soft_row_counts_as_its_weighted_hard_rows(task, utility, rng):
+    soft, hard = soft_and_hard(task, rng)
+    expected = score(utility, *hard, task=task)
+    assert score(utility, *soft, task=task) == pytest.approx(expected, rel=1e-5)
+    for gradient in ("log", "exact"):
+        value, slope = loss_and_gradient(utility, *soft, task=task, gradient=gradient)
+        hard_value, slopes = loss_and_gradient(utility, *hard, task=task, gradient=gradient)
+        assert value == pytest.approx(hard_value, abs=1e-5)
+        np.testing.assert_allclose(slope, slopes[:60] + slopes[60:], rtol=1e-3, atol=1e-6)
+    options = {"task": task, "shrinkage": 0}
+    tuned = eum.decisions.tune_thresholds(utility, *soft, **options)(soft[1])
+    rule = eum.decisions.tune_thresholds(utility, *hard[:2], sample_weight=hard[2], **options)
+    np.testing.assert_array_equal(tuned, rule(soft[1]))
+    omma = eum.layers.OMMA(utility, task=task)
+    decisions = np.tile(omma.replay(soft[1], soft[0]), (2, 1))
+    assert omma.running_utility() == pytest.approx(
+        score(utility, hard[0], decisions, hard[2], task=task), rel=1e-5
+    )
+
+
+def test_an_ignored_class_takes_its_share_out_of_a_soft_row(rng):
+    soft, hard = soft_and_hard("multiclass", rng)
+    options = {"task": "multiclass", "ignore_class": 0}
+    assert score("f1_macro", *soft, **options) == pytest.approx(score("f1_macro", *hard, **options))
+
+
+def entry_points(task):
+    return [
+        eum.losses.UtilityLoss("f1_macro", task=task),
+        eum.metrics.UtilityScore("f1_macro", task=task),
+        lambda y, p: eum.layers.OMMA("f1_macro", task=task).replay(p, y),
+        lambda y, p: eum.layers.Calibration(task=task).adapt(p, y),
+        lambda y, p: eum.decisions.tune_thresholds("f1_macro", y, p, task=task),
+        lambda y, p: eum.data.stratified_batches(p, y, batch_size=2, task=task),
+    ]
+
+
+@pytest.mark.parametrize("wrap", [list, tf.ragged.constant, pd.Series])
+def test_ragged_labels_are_named(wrap):
+    for call in entry_points("multilabel"):
+        with pytest.raises(ValueError, match=r"one length.*MultiLabelBinarizer"):
+            call(wrap([[0, 2], [1]]), GOOD)
+
+
+def test_pandas_rows_in_different_orders_warn():
+    p, y = stream("binary", 20)
+    p, y = pd.DataFrame(p), pd.Series(y)
+    for call in entry_points("binary"):
+        with pytest.warns(UserWarning, match="different orders"):
+            call(y[::-1], p)
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            call(y.set_axis(y.index + 100), p)
+
+
+def test_channels_first_is_never_read_as_channels_last(rng):
+    p = rng.random((4, 3, 16, 16)).astype("float32")
+    y = rng.random(p.shape) < p
+    last = [np.moveaxis(one, 1, -1) for one in (y, p)]
+    keras.config.set_image_data_format("channels_first")
+    try:
+        for call in entry_points("multilabel")[:-1]:
+            with pytest.raises(ValueError, match=r"channels_first.*\(4, 3, 16, 16\).*Permute"):
+                call(y, p)
+        expected = f1_score(last[0].reshape(-1, 3), last[1].reshape(-1, 3) >= 0.5, average="macro")
+        assert score("f1_macro", *last, task="multilabel") == pytest.approx(expected)
+    finally:
+        keras.config.set_image_data_format("channels_last")
+
+
+@pytest.mark.parametrize(("task", "utility"), TASK_UTILITIES)
+def test_where_nothing_can_raise_a_bad_row_spoils_only_itself(task, utility):
+    p, y = stream(task, 40)
+    calibration, omma = eum.layers.Calibration(task=task), eum.layers.OMMA(utility, task=task)
+    calibration.adapt(p, y)
+    omma.replay(p, y)
+    spoiled = p.copy()
+    spoiled[3, 0] = np.nan
+    for layer in (calibration, omma, omma.freeze()):
+        expected = np.where(np.arange(40)[:, None] == 3, np.nan, layer(p))
+        np.testing.assert_allclose(
+            tf.function(layer, jit_compile=True)(spoiled), expected, atol=1e-6
+        )
+        with pytest.raises(tf.errors.InvalidArgumentError, match="between 0 and 1"):
+            tf.function(layer)(spoiled)

@@ -181,3 +181,57 @@ def test_no_tensor_has_classes_squared_entries(utility):
     ).graph
     sizes = [out.shape.num_elements() or 0 for op in graph.get_operations() for out in op.outputs]
     assert max(sizes) == 80_000
+
+
+@pytest.mark.parametrize(
+    ("task", "extra"),
+    [
+        ("binary", "binary_crossentropy"),
+        ("multiclass", "sparse_categorical_crossentropy"),
+        ("multiclass", keras.losses.CategoricalCrossentropy()),
+        ("multilabel", keras.losses.BinaryFocalCrossentropy()),
+        ("multilabel", UtilityLoss("jaccard_macro", task="multilabel")),
+    ],
+)
+def test_an_extra_loss_is_the_sum_of_both_with_the_weights(task, extra, rng):
+    p, y = stream(task, 50)
+    w = 50 * rng.dirichlet(np.ones(50))
+    labels = y if "sparse" in str(extra) else flags(y, p)
+    alone = keras.losses.get(extra)
+    if isinstance(extra, str):
+        alone = keras.losses.Loss()
+        alone.call = keras.losses.get(extra)
+    parts = UtilityLoss("f1_macro", task=task), alone
+    both = UtilityLoss("f1_macro", task=task, extra_loss=extra, extra_weight=0.1)
+    padded = (
+        np.concatenate([labels, labels[:5] * 0 - 1]),
+        np.vstack([p, p[:5]]),
+        np.append(w, w[:5]),
+    )
+    both = UtilityLoss.from_config({**both.get_config(), "ignore_class": -1})
+    first, second = (float(part(labels, p, w)) for part in parts)
+    assert float(both(*padded)) == pytest.approx(first + 0.1 * second, rel=1e-5)
+    first, second = (gradient_at(p, part, labels, w) for part in parts)
+    found = gradient_at(padded[1], both, padded[0], padded[2])
+    np.testing.assert_allclose(found, np.pad(first + 0.1 * second, [(0, 5), (0, 0)]), atol=1e-5)
+
+
+def test_a_model_with_an_extra_loss_saves(tmp_path):
+    x, y = table("binary")
+    model = keras.Sequential([keras.Input((5,)), keras.layers.Dense(1)])
+    extra = keras.losses.BinaryCrossentropy(from_logits=True)
+    model.compile("sgd", loss=UtilityLoss("f1", from_logits=True, extra_loss=extra, extra_weight=3))
+    model.fit(x, y, verbose=0)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert loaded.evaluate(x, y, verbose=0) == model.evaluate(x, y, verbose=0) > 1
+
+
+def test_extra_losses_that_would_mislead_are_refused():
+    for make, message in [
+        (lambda: UtilityLoss("f1", from_logits=True, extra_loss="bce"), "from_logits=False"),
+        (lambda: UtilityLoss("f1", extra_loss=keras.losses.Dice())([1], [0.5]), "for each row"),
+        (lambda: UtilityLoss("f1", extra_loss=lambda y, p: y - p).get_config(), "cannot be saved"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            make()

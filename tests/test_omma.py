@@ -1,3 +1,4 @@
+import json
 import threading
 
 import keras
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special
 from sklearn import metrics
+from tensorflow.python.autograph.impl import conversion
 
 import keras_eum as eum
 from keras_eum import baselines
@@ -277,12 +279,6 @@ def test_bad_requests_are_named():
     assert counts_in(omma.get_state(), 4).sum() == 24
 
 
-@pytest.mark.parametrize(("utility", "top_k"), [("recall_macro", None), ("precision_macro", 2)])
-def test_utilities_that_can_be_gamed_warn(utility, top_k):
-    with pytest.warns(UserWarning, match="easily gamed"):
-        OMMA(utility, task="multilabel", top_k=top_k, num_labels=4)
-
-
 @pytest.mark.parametrize("half_life", [None, 50])
 def test_merging_adds_what_replicas_counted_since_the_common_state(half_life):
     p, y = stream("multilabel", 400)
@@ -382,3 +378,61 @@ def test_merging_keeps_the_correction_of_a_replica_that_only_got_labels():
 def test_one_multilabel_row_is_not_taken_for_a_column():
     with pytest.raises(ValueError, match="even for one row"):
         OMMA("f1_macro", task="multilabel").decide([0.9, 0.1, 0.3])
+
+
+CAP = eum.utilities.Constrained("recall", at_most={"positive_rate": 0.02})
+
+
+@pytest.mark.parametrize("half_life", [None, 300])
+def test_a_state_belongs_to_its_bounds(half_life):
+    p, y = stream("binary", 2000)
+    floor, cap, same = (OMMA(goal, half_life=half_life) for goal in (FLOOR, CAP, FLOOR))
+    floor.replay(p, y)
+    cap.replay(p, y)
+    own, foreign = cap.get_state(), json.loads(json.dumps(floor.get_state().tolist()))
+    with pytest.raises(ValueError, match="another goal"):
+        cap.set_state(foreign)
+    np.testing.assert_array_equal(cap.get_state(), own)
+    with pytest.raises(ValueError, match="another goal"):
+        eum.merge_states(own, [own, foreign])
+    same.set_state(eum.merge_states(foreign, [foreign]))
+    np.testing.assert_array_equal(same.decide(p), floor.decide(p))
+
+
+def test_a_state_without_a_goals_mark_is_judged_by_its_counts():
+    floor = OMMA(FLOOR)
+    floor.replay(*stream("binary", 2000))
+    state = floor.get_state()
+    state[6] = 1
+    with pytest.warns(UserWarning, match="break this layer's bounds by far"):
+        OMMA(CAP).set_state(state)
+
+
+def test_overlapping_calls_forget_as_calls_in_turn_do():
+    """What a call adds where the lock let another one in."""
+    p, y = stream("binary", 300)
+    omma = OMMA("f1", half_life=50)
+    omma.replay(p[:100], y[:100])
+    before, results = omma.get_state(), []
+    for rows in (slice(100, 200), slice(200, 300)):
+        omma.set_state(before)
+        omma.replay(p[rows], y[rows])
+        results.append(omma.get_state())
+    total = results[0] + omma._served().engine.layout.change(before, results[1], lambda: results[0])
+    tp, fp, fn, tn = counts_in(total, 1)[0, :, 0]
+    weights = 0.5 ** (np.arange(300)[::-1] / 50)
+    np.testing.assert_allclose([tp + fn, fp + tn], [weights @ y, weights @ (1 - y)])
+
+
+def test_a_users_graph_converts_every_call(monkeypatch):
+    monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")
+    monkeypatch.setattr(conversion, "_ALLOWLIST_CACHE", type(conversion._ALLOWLIST_CACHE)())
+    p, y = stream("binary", 9)
+    omma = OMMA("f1", num_labels=1)
+
+    @tf.function
+    def serve(p, y):
+        omma.feedback(y, probabilities=p, decisions=omma.decide(p))
+
+    serve(p, y)
+    assert counts_in(omma.get_state(), 1).sum((1, 2)).tolist() == [9, 0]

@@ -1,10 +1,14 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from matplotlib import pyplot
+from scipy import special
 from sklearn import calibration, metrics
 
 import keras_eum as eum
 from keras_eum import plots
+from keras_eum.baselines import OnlineFrankWolfe
 from tests.support import stream
 
 
@@ -47,3 +51,18 @@ def test_the_stream_history_leaves_the_layer_alone(columns, top_k, lines, ax):
     assert ax.lines[0].get_ydata()[-1] == pytest.approx(
         metrics.f1_score(y, omma.replay(p, y), average="macro")
     )
+
+
+def test_the_stream_history_of_online_frank_wolfe(ax):
+    p, y = stream("binary", 60)
+    layer = OnlineFrankWolfe("f1")
+    (line,) = plots.stream_history(layer, y, p, n_points=3, ax=ax).lines
+    assert line.get_ydata()[-1] == pytest.approx(metrics.f1_score(y, layer.replay(p, y)))
+
+
+def test_logits_are_drawn_as_their_probabilities(ax):
+    p, y = stream("binary")
+    for plot in (partial(plots.utility_curve, "f1"), plots.reliability_diagram):
+        expected = plot(y, p).lines[-1].get_xydata()
+        found = plot(y, special.logit(p), from_logits=True).lines[-1].get_xydata()
+        np.testing.assert_allclose(found, expected, atol=1e-5)

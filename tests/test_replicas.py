@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import keras_eum as eum
 from tests.replicated import CASES, assert_same, train
-from tests.support import network, stream, table
+from tests.support import network, own_f1, stream, table
 
 
 def mirrored(count):
@@ -62,7 +62,8 @@ def test_a_custom_loop_equals_one_device(gradient):
         losses = [float(run(batch)) for batch in batches]
         return np.concatenate([losses, [metric.result()], *map(np.ravel, model.get_weights())])
 
-    np.testing.assert_allclose(loop(mirrored(2)), loop(tf.distribute.get_strategy()), atol=1e-5)
+    found, expected = loop(mirrored(2)), loop(tf.distribute.get_strategy())
+    np.testing.assert_allclose(found, expected, atol=1e-5, equal_nan=False)
 
 
 def test_pure_layers_predict_on_replicas_and_a_stateful_one_refuses():
@@ -83,3 +84,17 @@ def test_pure_layers_predict_on_replicas_and_a_stateful_one_refuses():
         np.testing.assert_array_equal(model.predict(p, batch_size=8, verbose=0), omma(p))
     with pytest.raises(ValueError, match="2 replicas"):
         refusing.predict(p, batch_size=8, verbose=0)
+
+
+def test_single_batches_are_traced_once_with_several_steps_per_execution():
+    x, y = table("binary", 16)
+    traces = []
+    with mirrored(2).scope():
+        model = eum.EUMModel(network("binary"), weight_decay=0)
+        loss = eum.losses.UtilityLoss(lambda c: traces.append(1) or own_f1(c))
+        model.compile("sgd", loss=loss, steps_per_execution=2)
+    counts = []
+    for _ in range(3):
+        model.train_on_batch(x, y), model.test_on_batch(x, y)
+        counts.append(len(traces))
+    assert counts[0] == counts[-1] > 0

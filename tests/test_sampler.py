@@ -245,11 +245,15 @@ def test_bad_streams_are_named():
         (dataset.take(0), {}, "empty"),
         (dataset.map(lambda x, y: (x, y - 1)), {}, "class indices.*-1"),
         (dataset, {"class_counts": [0.9, 0.1]}, "whole numbers"),
+        (dataset, {"class_counts": [5, 5]}, "class_counts` lacks.*0 at index 2"),
+        (dataset, {"class_counts": [5, 5, 5, 5]}, "5 at index 3, where 0"),
+        (dataset, {"class_counts": [9, 1, 5]}, "9 at index 0, where 5"),
+        ([dataset, dataset.take(0)], {"class_counts": [15, 3]}, "3 at index 1"),
+        (dataset.map(lambda x, y: (tf.range(x), y)), {}, r"one shape.*\(0,\) and \(1,\).*Pad"),
+        (dataset.map(lambda x, y: (x, tf.range(y))), {}, "fixed shape.*multi_hot"),
     ]:
         with pytest.raises(ValueError, match=message):
             stratified_stream(source, batch_size=4, **options)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="class_counts` lacks"):
-        list(stratified_stream(dataset, batch_size=4, class_counts=[5, 5]))
     with pytest.raises(TypeError, match="stratified_stream"):
         stratified_batches(dataset, None, batch_size=4)
 
@@ -261,3 +265,106 @@ def test_a_large_array_is_copied_as_float32(rng):
     x[...] = 0
     for (drawn, found), _, _ in batches.as_numpy_iterator():
         np.testing.assert_array_equal(found, expected[drawn])
+
+
+def test_counts_that_go_wrong_beyond_the_checked_rows_are_named(monkeypatch):
+    monkeypatch.setattr("keras_eum.data._census._CHECKED_ROWS", 3)
+    dataset = tf.data.Dataset.from_tensor_slices(classes_of([20, 20, 2]))
+    with pytest.raises(ValueError, match="adds up to 10 rows"):
+        stratified_stream(dataset, batch_size=4, class_counts=[5, 4, 1])
+    for counts, message in (([20, 20], "class_counts` lacks"), ([20, 20, 2, 2], "ran out")):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+            list(stratified_stream(dataset, batch_size=4, class_counts=counts))
+
+
+@pytest.mark.parametrize("buffer_size", [64, 4096])
+@pytest.mark.parametrize("kind", ["mixed", "per class", "multilabel"])
+def test_every_part_of_a_file_weighs_the_same(kind, buffer_size):
+    x = np.arange(10_000)
+    y = (x % 20 == 7).astype("int32")
+    options = {"batch_size": 250, "buffer_size": buffer_size, "seed": 0}
+    if kind == "per class":
+        parts = [tf.data.Dataset.from_tensor_slices((x[y == j], y[y == j])) for j in (0, 1)]
+        batches = stratified_stream(parts, **options)
+    elif kind == "multilabel":
+        batches = stream_of(x, np.stack([y, x % 2], 1), task="multilabel", **options)
+    else:
+        batches = stream_of(x, y, **options)
+    rows, _, weights = epochs(batches, 3)
+    np.testing.assert_allclose(row_weights(rows // 1000, weights, 10), 1, atol=0.03)
+    rare = row_weights(rows // 1000, weights * y[rows] / y.mean(), 10)
+    np.testing.assert_allclose(rare, 1, atol=0.06)
+
+
+def test_a_stream_ignores_the_global_seed():
+    def drawn(global_seed):
+        tf.random.set_seed(global_seed)
+        return epochs(stream_of(*classes_of([50, 9]), batch_size=8, buffer_size=16, seed=1))[0]
+
+    np.testing.assert_array_equal(drawn(1), drawn(2))
+
+
+IDS = 10**12 + np.arange(4)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        IDS,
+        IDS**2 % 2**61,
+        pd.array([*IDS[:3], None], dtype="Int64"),
+        ["02134", None, "10001", "94103"],
+        pd.Categorical(["02134", None, "10001", "94103"]),
+        pd.date_range("2020-01-01", periods=4),
+        pd.date_range("2020-01-01", periods=4, tz="UTC"),
+        pd.to_timedelta([1, 2, 3, 4], unit="D"),
+    ],
+)
+def test_a_column_that_would_not_survive_is_named(column):
+    with pytest.raises(ValueError, match="'culprit'"):
+        stratified_batches(pd.DataFrame({"a": 0.5, "culprit": column}), [0, 1, 0, 1], batch_size=2)
+
+
+def test_small_changes_of_a_large_float_warn():
+    with pytest.warns(UserWarning, match="Column 1 of `x` does not survive float32"):
+        stratified_batches(np.stack([IDS % 2, IDS * 1.0], 1), [0, 1, 0, 1], batch_size=2)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_columns_that_can_survive_do():
+    columns = {
+        "id": IDS,
+        "zip": ["02134", "", "10001", "94103"],
+        "count": pd.array([1, None, 3, 4], dtype="Int64"),
+        "flag": pd.array([True, None, False, True], dtype="boolean"),
+        "vector": [[1, 2], [3, 4], [5, 6], [7, 8]],
+    }
+    batches = stratified_batches(pd.DataFrame(columns), [0, 1, 0, 1], batch_size=4)
+    batch = next(batches.as_numpy_iterator())[0]
+    found = {name: values[np.argsort(batch["id"])].tolist() for name, values in batch.items()}
+    expected = {"id": IDS.tolist(), "zip": [one.encode() for one in columns["zip"]]}
+    gaps = {"count": [1, np.nan, 3, 4], "flag": [1, np.nan, 0, 1]}
+    np.testing.assert_equal(found, {**columns, **expected, **gaps})
+
+
+@pytest.mark.parametrize("make", [stratified_batches, stream_of])
+@pytest.mark.parametrize("key", ["fraud", 1])
+def test_several_heads_are_sampled_by_one(make, key):
+    x, y = classes_of([90, 10])
+    heads = {"amount": x / 2, "fraud": y} if key == "fraud" else (x / 2, y)
+    expected = epochs(make(x, y, batch_size=10, seed=0))
+    batches = make(x, heads, batch_size=10, seed=0, stratify_by=key)
+    for batch, *alone in zip(batches.as_numpy_iterator(), *expected, strict=True):
+        np.testing.assert_equal(tf.nest.flatten(batch), [alone[0], alone[0] / 2, *alone[1:]])
+    with pytest.raises(ValueError, match=r"heads \['a', 'b'\].*stratify_by=None"):
+        make(x, {"a": y, "b": y}, batch_size=10)
+
+
+@pytest.mark.parametrize("make", [stratified_batches, stream_of])
+@pytest.mark.parametrize("task", ["binary", "multiclass", "multilabel"])
+def test_soft_labels_are_sampled_as_the_nearest_hard_ones(make, task):
+    x, y = classes_of([90, 10])
+    hard = (y if task == "binary" else np.eye(2)[y]).astype("float32")
+    rows, _, weights = epochs(make(x, hard, batch_size=10, task=task, seed=0))
+    found = epochs(make(x, 0.8 * hard + 0.1, batch_size=10, task=task, seed=0))
+    np.testing.assert_equal(found, [rows, (0.8 * hard + 0.1)[rows], weights])

@@ -1,5 +1,6 @@
 """The serving example, as a real server on loopback."""
 
+import json
 import os
 import runpy
 import signal
@@ -15,6 +16,7 @@ import numpy as np
 import psutil
 
 import keras_eum as eum
+from tests import contended
 from tests.support import ROOT, counts_in, stream
 
 SERVING = ROOT / "examples" / "serving"
@@ -40,7 +42,11 @@ def server(folder):
         f"--port={port}",
         "--snapshot-seconds=0.2",
     ]
-    variables = {**os.environ, "BENTOML_HOME": str(folder / "bentoml")}
+    variables = {
+        **os.environ,
+        "BENTOML_HOME": str(folder / "bentoml"),
+        "TF_NUM_INTEROP_THREADS": "8",
+    }
     process = subprocess.Popen(command, env=variables, start_new_session=True)
     try:
         with httpx.Client(
@@ -111,3 +117,42 @@ def test_a_kill_during_a_snapshot_leaves_the_previous_one(tmp_path):
     killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, path], cwd=SERVING)
     assert killed.returncode == -signal.SIGKILL
     np.testing.assert_array_equal(snapshots["read"](path), np.arange(9.0))
+
+
+def test_refused_requests_cost_no_row_and_a_new_export_starts_afresh(tmp_path):
+    def post(route, status, **inputs):
+        body = json.dumps({"inputs": {name: rows.tolist() for name, rows in inputs.items()}})
+        headers = {"content-type": "application/json"}
+
+        def send():
+            assert client.post(route, content=body, headers=headers).status_code == status
+
+        return send
+
+    def state():
+        return client.post("/state").json()["state"]
+
+    # Forgetting takes the slow loop, so that requests wait for the lock.
+    contended.export(tmp_path, half_life=1e15)
+    with server(tmp_path) as client:
+        bad = [post("/feedback", 400, **request) for request in contended.BAD_FEEDBACK]
+        calls = contended.beside(post("/decide", 200, features=contended.P[:5000]), bad, calls=4)
+        last = state()
+        assert contended.counted(last) == calls * 5000
+        wait_until(lambda: np.array_equal(snapshots["read"](tmp_path / "omma_state.npy"), last))
+
+    contended.export(tmp_path, half_life=1e15)
+    with server(tmp_path) as client:
+        assert contended.counted(state()) == 0
+    (aside,) = tmp_path.glob("omma_state.*.npy")
+    np.testing.assert_array_equal(np.load(aside), last)
+
+
+def test_a_snapshot_that_names_no_export_is_resumed_unless_the_export_is_newer(tmp_path):
+    (tmp_path / "variables").mkdir()
+    for name in ("saved_model.pb", "variables/variables.index"):
+        (tmp_path / name).write_text("an export")
+    np.save(path := tmp_path / "state.npy", np.arange(9.0))
+    np.testing.assert_array_equal(snapshots["resume"](path, tmp_path), np.arange(9.0))
+    os.utime(path, (0, 0))
+    assert snapshots["resume"](path, tmp_path) is None

@@ -10,6 +10,8 @@ from sklearn import metrics
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, TunedThresholdClassifierCV, cross_val_score
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -144,3 +146,64 @@ def test_probabilities_are_not_taken_for_logits():
 
     with pytest.raises(ValueError, match="from_logits=None"):
         EUMClassifier("f1", model=flattened).fit(*table("binary"))
+
+
+def test_one_against_the_rest_keeps_each_members_rule():
+    x, y = table("multilabel", 400)
+    wrapper = OneVsRestClassifier(EUMClassifier("f2", model=linear, **SMALL)).fit(x, y[:, 2:])
+    own = np.transpose([member.predict(x) for member in wrapper.estimators_])
+    np.testing.assert_array_equal(wrapper.predict(x), own)
+    assert (own != (wrapper.predict_proba(x) > 0.5)).any()
+
+
+@pytest.mark.parametrize(
+    ("task", "options"),
+    [("binary", {"pos_label": 0}), ("multiclass", {}), ("multilabel", {"top_k": 2})],
+)
+def test_the_decision_function_gives_the_decisions(task, options):
+    x, y = table(task, 300)
+    fitted = EUMClassifier("f2_macro", model=linear, **options, **SMALL).fit(x, y)
+    scores = fitted.decision_function(x)
+    decisions = scores.argmax(1) if task == "multiclass" else scores > 0
+    np.testing.assert_array_equal(decisions, fitted.predict(x))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda x: x * 1e-11, lambda x: 1.7e9 + 10 * x, lambda x: sparse.csr_array(x * 1e-11)],
+)
+def test_a_columns_unit_and_origin_do_not_matter(change, rng, tmp_path):
+    x = rng.normal(size=(900, 2))
+    y, changed = x[:, 0] > 1, change(x)
+    fitted = pickle.loads(pickle.dumps(EUMClassifier("f1", **SMALL).fit(changed, y)))
+    assert metrics.f1_score(y, fitted.predict(changed)) > 0.9
+    eum.export_saved_model(fitted.model_, tmp_path)
+    served = tf.saved_model.load(str(tmp_path))
+    rows = changed.toarray() if sparse.issparse(changed) else changed
+    answer = served.signatures["serving_default"](tf.constant(rows, fitted.model_.inputs[0].dtype))
+    np.testing.assert_array_equal(answer["decisions"][:, 0], fitted.predict(changed))
+
+
+def test_a_scorer_keeps_a_class_that_a_fold_lacks():
+    fitted = KNeighborsClassifier(1).fit([[0], [1], [2], [3]], [0, 1, 2, 3])
+    x, y = [[1]] * 7 + [[3]] * 9, [1] * 8 + [3] * 8
+    scorer = pickle.loads(pickle.dumps(make_scorer("specificity_macro")))
+    assert scorer(fitted, x, y) == pytest.approx(0.9375)
+    assert make_scorer(money)(fitted, x, y) == pytest.approx(COSTS[y, fitted.predict(x)].mean())
+
+
+def test_labels_of_an_average_are_the_classes_themselves():
+    x, y = table("multiclass", 300)
+    utility = eum.utilities.get("f1_macro", labels=[2, 3])
+    fitted = EUMClassifier(utility, model=linear, **SMALL).fit(x, y + 1)
+    expected = metrics.f1_score(y + 1, fitted.predict(x), labels=[2, 3], average="macro")
+    assert [fitted.score(x, y + 1), make_scorer(utility)(fitted, x, y + 1)] == pytest.approx(
+        [expected] * 2
+    )
+
+
+@pytest.mark.parametrize(("positives", "message"), [(2, "same rows train"), (9, "only 2 positive")])
+def test_too_few_positives_to_validate_on_warn(positives, message):
+    x, _ = table("binary", 500)
+    with pytest.warns(UserWarning, match=message):
+        EUMClassifier("f1", model=linear, **SMALL).fit(x, np.arange(500) < positives)

@@ -1,3 +1,5 @@
+import itertools
+import pickle
 import warnings
 from functools import partial
 
@@ -13,9 +15,8 @@ from sklearn import metrics
 import keras_eum as eum
 from keras_eum.utilities import Confusion, Constrained, FBeta, Utility
 from keras_eum.utilities._lookup import NAMED
-from tests.support import COSTS, cells, flags, money, own_f1, score, stream
+from tests.support import COSTS, TASKS, cells, flags, money, own_f1, score, stream
 
-TASKS = ("binary", "multiclass", "multilabel")
 SKLEARN = {
     "precision": metrics.precision_score,
     "recall": metrics.recall_score,
@@ -235,3 +236,110 @@ def test_a_bound_met_exactly_is_met():
 @pytest.mark.parametrize("name", ["g_mean_macro", "h_mean_macro"])
 def test_predicting_nothing_earns_nothing_on_labels_without_positives(name):
     assert score(name, [[1, 0, 0], [0, 0, 0]], np.zeros((2, 3)), task="multilabel") == 0
+
+
+@pytest.mark.parametrize("task", TASKS)
+@given(rows=st.integers(3, 40), seed=st.integers(0, 1000))
+def test_labels_narrow_an_average_as_in_scikit_learn(task, rows, seed):
+    p, y = stream(task, rows, seed=seed)
+    d = p.argmax(1) if task == "multiclass" else (p >= 0.5).astype(int).reshape(y.shape)
+    labels = [seed % 2] if task == "binary" else [3, 1, 2][: 1 + seed % 3]
+    for stem, average in itertools.product(("f1", "precision"), ("micro", "macro", "weighted")):
+        expected = SKLEARN[stem](y, d, labels=labels, average=average, zero_division=0)
+        utility = eum.utilities.get(f"{stem}_{average}", labels=labels)
+        if average != "weighted" or flags(y, p)[:, labels if p.shape[1] > 1 else 0].any():
+            assert score(utility, y, p, task=task) == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("task", ["multiclass", "multilabel"])
+def test_a_narrowed_average_decides_and_saves(task):
+    p, y = stream(task, 2000)
+    utility = eum.utilities.get(FBeta(1, "macro"), labels=[2, 3])
+    omma = pickle.loads(pickle.dumps(eum.layers.OMMA(utility, task=task)))
+    plain = score(utility, y, p, task=task)
+    for decisions in (
+        omma.replay(p, y),
+        eum.decisions.tune_thresholds(utility, y, p, task=task)(p),
+    ):
+        assert score(utility, y, decisions, task=task) > plain + 0.01
+        if task == "multilabel":
+            assert 0.2 < np.mean(decisions[:, 0]) < 0.7
+
+
+@pytest.mark.parametrize(
+    ("utility", "labels", "message"),
+    [
+        ("f1", [1], "built-in average"),
+        ("mcc", [1], "built-in average"),
+        ("f1_macro", [1, 1], "each once"),
+        ("f1_macro", [], "one or more"),
+        ("f1_macro", [4], "from 0 to 3"),
+        ("f1_macro", ["cat"], "class numbers"),
+    ],
+)
+def test_bad_labels_of_an_average_are_named(utility, labels, message):
+    p, y = stream("multiclass")
+    with pytest.raises(ValueError, match=message):
+        score(eum.utilities.get(utility, labels=labels), y, p)
+
+
+def recall_weighted_cost(c):
+    return keras.ops.sum(-9 * c.fn - c.fp)
+
+
+def caught(c):
+    return keras.ops.sum(c.tp)
+
+
+@pytest.mark.parametrize(
+    ("utility", "task", "top_k", "gamed"),
+    [
+        ("recall", "binary", None, True),
+        ("precision", "binary", None, True),
+        ("specificity", "binary", None, True),
+        (caught, "binary", None, True),
+        (Constrained("recall", at_least={"recall": 0.5}), "binary", None, True),
+        ("recall_macro", "multilabel", None, True),
+        ("precision_macro", "multilabel", 2, True),
+        ("precision_macro", "multiclass", None, True),
+        (recall_weighted_cost, "binary", None, False),
+        ("recall_macro", "binary", None, False),
+        ("mcc", "binary", None, False),
+        (Constrained("recall", at_most={"positive_rate": 0.001}), "binary", None, False),
+        (Constrained("precision", at_least={"recall": 0.1}), "binary", None, False),
+        ("recall_macro", "multilabel", 2, False),
+        ("precision_micro", "multilabel", 2, False),
+        ("specificity_macro", "multiclass", None, False),
+        (money, "multiclass", None, False),
+    ],
+)
+def test_a_utility_without_a_trade_off_warns(utility, task, top_k, gamed):
+    p, y = stream(task, 30)
+    calls = [lambda: eum.layers.OMMA(utility, task=task, top_k=top_k, num_labels=p.shape[1])]
+    if top_k is None:
+        calls.append(lambda: eum.losses.UtilityLoss(utility, task=task)(y, p))
+        calls.append(lambda: eum.decisions.tune_thresholds(utility, y, p, task=task))
+    if utility == "recall":
+        calls.append(lambda: eum.decisions.frank_wolfe(utility, y, p))
+        calls.append(lambda: eum.decisions.block_coordinate_ascent(utility, p))
+    for call in calls:
+        with warnings.catch_warnings(record=True, action="always") as raised:
+            call()
+        assert any("no trade-off" in str(one.message) for one in raised) == gamed
+
+
+@pytest.mark.parametrize("task", ["binary", "multiclass"])
+def test_a_cost_matrix_of_another_shape_is_named(task):
+    p, y = stream(task, columns=2)
+
+    def costs(c):
+        return keras.ops.sum(np.ones((2, 3)) * c.matrix)
+
+    for call in (
+        lambda: score(costs, y, p),
+        lambda: tf.function(eum.losses.UtilityLoss(costs), autograph=False)(y, p),
+        lambda: eum.layers.OMMA(costs, task=task).decide(p),
+        lambda: eum.decisions.tune_thresholds(costs, y, p),
+    ):
+        with pytest.raises(ValueError, match=r"(?s)shape \(2, 2\).*2, ?3.*one row and one column"):
+            call()

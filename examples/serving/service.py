@@ -19,7 +19,8 @@ class Decider:
         if "state" in self.inputs_of("decide"):
             raise ValueError("This service keeps the state itself. Export with state='internal'.")
         self.path = os.environ["EUM_STATE"]
-        if (state := snapshots.read(self.path)) is not None:
+        self.owner = snapshots.identify(os.environ["EUM_EXPORT"])
+        if (state := snapshots.resume(self.path, os.environ["EUM_EXPORT"])) is not None:
             self.export.signatures["set_state"](state=tf.constant(state))
         self.writing, self.stopping = threading.Lock(), threading.Event()
         self.snapshot()  # fails now, rather than later, if the path cannot be written
@@ -60,7 +61,8 @@ class Decider:
 
     def snapshot(self):
         with self.writing:
-            snapshots.write(self.path, self.export.signatures["get_state"]()["state"].numpy())
+            state = self.export.signatures["get_state"]()["state"].numpy()
+            snapshots.write(self.path, state, self.owner)
 
     def keep_snapshots(self):
         while not self.stopping.wait(float(os.environ["EUM_SNAPSHOT_SECONDS"])):

@@ -30,6 +30,7 @@ class Engine:
             policy.correction_rate > 0,
             self.objective.num_limits,
             policy.decay,
+            self.objective.goal,
         )
 
     @property
@@ -91,7 +92,8 @@ class Engine:
             chunk = {name: part[i * size : i * size + length] for name, part in request.items()}
             if xla:
                 chunk = {
-                    name: tf.pad(part, [[0, size - length], [0, 0]]) for name, part in chunk.items()
+                    name: tf.concat([part, tf.zeros([size - length, part.shape[1]], part.dtype)], 0)
+                    for name, part in chunk.items()
                 }
             decisions, new, sound = process(state, chunk, length)
             new = tf.nest.map_structure(lambda a, b: tf.ensure_shape(a, b.shape), new, state)
@@ -115,7 +117,7 @@ class Engine:
         valid &= sound
         p = counted = self._corrected(state, batch)
         observed = tf.ones_like(p[:, :1]) if batch.observed is None else doubled(batch.observed)
-        seen = tf.reduce_max(observed, axis=-1)
+        seen = _any_label(observed)
         # Rows that no `decide` announced, as after a pure call, take their turn on the clock now.
         new_rows = tf.nn.relu(tf.reduce_sum(seen) - state.waiting)
         ages = tf.cumsum(seen, exclusive=True, reverse=True)
@@ -165,7 +167,7 @@ class Engine:
                 labelled, self._count(batch, doubled(batch.labels), doubled(decisions), weights)
             )
             pending = add(end.counts, labelled, -1.0)
-            waiting += doubled(length) - tf.reduce_sum(tf.reduce_max(observed, axis=-1))
+            waiting += doubled(length) - tf.reduce_sum(_any_label(observed))
         new = State(
             _at_least_zero(labelled),
             _at_least_zero(pending),
@@ -174,7 +176,7 @@ class Engine:
             state.clock + doubled(length),
             waiting,
         )
-        return decisions, new, valid
+        return decisions, new, tf.reduce_all(valid)
 
     def _corrected(self, state: State, batch: Batch) -> Tensor:
         return self.policy.corrected(batch, walks.label_offsets(self.policy, state.offsets, batch))
@@ -215,24 +217,12 @@ class Engine:
         return require(tf.math.is_finite(slope), slope, problem, "Guard its divisions and roots.")
 
 
-def locked(variable: Any, lock_name: str, change: Callable[[Tensor], tuple[Any, Tensor]]) -> Any:
-    """Runs `outputs, variable = change(variable)` under a lock that exports with the graph.
-
-    A failing `change` drops the lock's handle, which releases it, before any write.
-    """
-    lock = tf.raw_ops.MutexLock(mutex=tf.raw_ops.MutexV2(shared_name=lock_name))
-    with tf.control_dependencies([lock]):
-        before = tf.identity(variable.read_value())
-    outputs, new = change(before)
-    with tf.control_dependencies(tf.nest.flatten(outputs)):
-        variable.assign(new)
-    with tf.control_dependencies([variable.read_value()]):
-        release = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
-    return after([release], outputs)
-
-
 def _walk_of(state: State) -> Walk:
     return Walk(add(state.labelled, state.pending), state.offsets, state.multipliers, state.clock)
+
+
+def _any_label(observed: Tensor) -> Tensor:
+    return doubled(tf.reduce_any(observed > 0, axis=-1))
 
 
 def _at_least_zero(counts: Counts) -> Counts:

@@ -64,7 +64,8 @@ class Policy:
             return countable(p)
         if rows.observed is None:
             return doubled(rows.labels)
-        return tf.where(rows.observed > 0, doubled(rows.labels), countable(p))
+        observed = doubled(rows.observed)
+        return observed * doubled(rows.labels) + (1 - observed) * countable(p)
 
     def added(self, rows: Batch, p: Tensor, decisions: Tensor) -> Counts:
         full_matrix = self.objective.full_matrix

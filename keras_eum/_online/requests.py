@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from keras_eum._backend import Tensor, in_xla, require, tf
+from keras_eum._arrays import as_tensor, warn_if_misaligned
+from keras_eum._backend import Tensor, in_xla, require, require_rows, tf
 from keras_eum._gains import Objective
 from keras_eum._tasks import (
     LABEL_REMEDY,
     Task,
     align_labels,
-    as_tensor,
     column_count,
     read_labels,
     read_probabilities,
@@ -35,6 +35,7 @@ def from_arguments(given: dict[str, Any], task: Task | None) -> Request:
     for name in ("probabilities", "y_true", "decisions"):
         if name in given and given[name] is None:
             raise ValueError(f"`{name}` is None. Pass one for each row.")
+    warn_if_misaligned(**given)
     request = {name: as_tensor(name, part) for name, part in given.items() if part is not None}
     shape = request["probabilities"].shape
     if task == "multilabel" and shape.rank == 1:
@@ -105,7 +106,7 @@ def read(
     ignore_class: int | None,
     active: Tensor | None = None,
 ) -> tuple[Batch, Tensor]:
-    """The batch and whether it is valid. Rows that are not `active` are padding."""
+    """The batch, and which rows are valid, `(n, 1)`. Rows that are not `active` are padding."""
     sparse = "indices" in request
     if sparse:
         _check_candidates_apply(objective, request["probabilities"].shape[-1], from_logits)
@@ -160,7 +161,7 @@ def _read_ids(name: str, ids: Tensor, m: int, skipped: Tensor | None) -> tuple[T
     if skipped is not None:
         ids = tf.where(skipped, -tf.ones_like(ids), ids)
     whole = tf.cast(ids, tf.int32)
-    valid = require(
+    valid = require_rows(
         (whole >= -1) & (whole < m) & (tf.cast(whole, ids.dtype) == ids),
         ids,
         f"With candidates, `{name}` must hold label numbers from 0 to {m - 1}",
@@ -175,7 +176,7 @@ def _read_ids(name: str, ids: Tensor, m: int, skipped: Tensor | None) -> tuple[T
         shown, repeated = ordered[:, 1:], ordered[:, 1:] == ordered[:, :-1]
     problem = f"With candidates, `{name}` must list a label once in a row"
     remedy = "Pass label numbers, not 0/1 columns, and pad short rows with -1."
-    return whole, valid & require(~repeated | (shown == m), shown, problem, remedy)
+    return whole, valid & require_rows(~repeated | (shown == m), shown, problem, remedy)
 
 
 def _read_candidates(

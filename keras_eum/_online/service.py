@@ -1,4 +1,9 @@
-"""Binds the engine to a variable: locked, traced once for each kind of request."""
+"""Binds the engine to a variable: locked, traced once for each kind of request.
+
+TensorFlow's mutex lets the next caller in when a call that waits for it is cancelled, by a
+client's deadline or by any failing operation of the same call. So nothing runs beside a waiting
+lock; and since deadlines remain, a call adds its change to the state, never writes over it.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +12,9 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from keras_eum._backend import Tensor, compiled, tf
+from keras_eum._backend import Tensor, after, compiled, tf
 from keras_eum._online import requests
-from keras_eum._online.engine import Engine, locked
+from keras_eum._online.engine import Engine
 from keras_eum._online.requests import Request
 from keras_eum._online.state import State
 
@@ -30,12 +35,12 @@ def advancing(engine: Engine, *, xla: bool, with_receipt: bool = False) -> Opera
     ) -> tuple[dict[str, Tensor], State]:
         rows, places = requests.flatten(request, mask)
         like = request["probabilities"]
-        decisions, after = engine.advance(state, rows, xla=xla)
+        decisions, new = engine.advance(state, rows, xla=xla)
         outputs = {"decisions": requests.unflatten(decisions, places, like, same_width=True)}
         if with_receipt:
             receipt = engine.receipt(state, rows)
             outputs["receipt"] = requests.unflatten(receipt, places, like, same_width=False)
-        return outputs, after
+        return outputs, new
 
     return advance
 
@@ -58,24 +63,32 @@ class Service:
         self._functions: dict[Any, Any] = {}
         self._tracing = threading.Lock()
 
+    def vector(self) -> Tensor:
+        return self.engine.layout.clipped(self._variable.value)
+
     def state(self) -> State:
-        return self.engine.layout.unpack(self._variable.value)
+        return self.engine.layout.unpack(self.vector())
 
     def apply(
         self, operation: Operation, request: Request, mask: Tensor | None
     ) -> dict[str, Tensor]:
         """Adds the locked operation to the graph being traced."""
-        layout = self.engine.layout
-
-        def change(vector: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-            outputs, after = operation(layout.unpack(vector), request, mask)
-            return outputs, layout.pack(after)
-
-        return locked(self._variable.value, self._lock_name, change)
+        layout, variable = self.engine.layout, self._variable.value
+        lock = self._acquire([*request.values(), *([] if mask is None else [mask])])
+        with tf.control_dependencies([lock]):
+            before = variable.read_value()
+        request, mask = after([lock], request), None if mask is None else after([lock], mask)
+        outputs, state = operation(layout.unpack(layout.clipped(before)), request, mask)
+        new = layout.pack(state, before)
+        with tf.control_dependencies([*outputs.values(), new]):
+            variable.assign_add(layout.change(before, new, variable.read_value))
+        return self._release(lock, outputs)
 
     def overwrite(self, vector: Tensor) -> Tensor:
         """Adds a locked write to the graph being traced."""
-        return locked(self._variable.value, self._lock_name, lambda _: (vector, vector))
+        lock = self._acquire([vector])
+        self._variable.value.assign(after([lock], vector))
+        return self._release(lock, vector)
 
     def set(self, vector: Any) -> None:
         spec = tf.TensorSpec([self.engine.layout.size], tf.float64)
@@ -99,6 +112,15 @@ class Service:
         # Reading the request again, eagerly, raises an error with the offending value.
         self.engine.read(requests.flatten(request, mask)[0])
         raise ValueError(_reason(failure)) from None
+
+    def _acquire(self, inputs: list[Tensor]) -> Tensor:
+        """A call that fails drops the handle that this returns, which releases the lock."""
+        with tf.control_dependencies(inputs):
+            return tf.raw_ops.MutexLock(mutex=tf.raw_ops.MutexV2(shared_name=self._lock_name))
+
+    def _release(self, lock: Tensor, outputs: Any) -> Any:
+        with tf.control_dependencies([self._variable.value.read_value()]):
+            return after([tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)], outputs)
 
     def _function(self, key: Any, function: Callable[..., Any], spec: Any) -> Any:
         if key not in self._functions:

@@ -3,20 +3,26 @@
 Version 1 is, in order: the header (`_HEADER`), the labelled counts, the pending counts,
 a logit offset for each label if there is a correction, and a multiplier for each limit.
 Counts are tp, fp, fn and tn for all labels in turn, or the full matrix row by row.
+
+Under bounds, counts and multipliers serve one goal only. Version 1 has no entry to name it, and
+released exports refuse any other length or header, so the goal's checksum is in the decay's last
+digits. A state without that mark, as release 0.1.0 wrote them, stays without.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_eum._arrays import as_numeric_array
 from keras_eum._backend import Tensor, after, require, tf
 from keras_eum._confusion import Counts, stacked_shape
-from keras_eum._tasks import TASKS, Task, as_numeric_array
+from keras_eum._tasks import TASKS, Task
 
 VERSION = 1
 _HEADER = (
@@ -31,6 +37,10 @@ _HEADER = (
     "waiting",
 )
 _FIXED = _HEADER.index("decay")
+_MARK_UNIT, _MARKS = 2.0**-46, 2**14
+_MARK_RANGE = _MARK_UNIT * (_MARKS + 1)
+_OTHER_GOAL = "was counted for another goal, and its rows would count against these bounds"
+_OTHER_GOAL_REMEDY = "Use the same `Constrained` utility, or start afresh with `replay`."
 _REMEDY = "Pass a state from `get_state` of a layer with the same task, labels and options."
 
 
@@ -52,6 +62,7 @@ class Layout:
     num_limits: int
     # Recorded for merging. It is no part of the fit, so a half-life can be changed.
     decay: float = field(compare=False)
+    goal: str = field(default="", compare=False)
 
     @classmethod
     def of(cls, name: str, state: Any) -> tuple[Layout, np.ndarray]:
@@ -84,7 +95,7 @@ class Layout:
             raise ValueError(
                 f"`{name}` does not match its own header {values[: _FIXED + 1]}. {_REMEDY}"
             )
-        layout.unpack(values, name)
+        layout.adopt(name, values)
         return layout, values
 
     @property
@@ -92,31 +103,62 @@ class Layout:
         return sum(self._sizes)
 
     def initial(self) -> np.ndarray:
-        return np.pad(self._header, (0, self.size - len(self._header)))
+        return np.pad(np.append(self._fixed, self._marked), (0, self.size - _FIXED - 1))
 
     def accept(self, name: str, state: Any) -> np.ndarray:
         """The values of a stored state, if it has this layout."""
         layout, values = self.of(name, state)
         if layout != self:
             own, other = asdict(self), asdict(layout)
-            keys = [key for key in own if own[key] != other[key] and key != "decay"]
+            keys = [key for key in own if own[key] != other[key] and key not in ("decay", "goal")]
             details = "; ".join(f"{key} is {other[key]!r}, not {own[key]!r}" for key in keys)
             raise ValueError(f"`{name}` does not fit: {details}. {_REMEDY}")
-        return np.concatenate([self._header, values[len(self._header) :]])
+        return values
 
-    def unpack(self, vector: Tensor, check_as: str | None = None) -> State:
-        """With `check_as`, the vector comes from outside and is checked under that name."""
-        vector = tf.convert_to_tensor(vector)
-        if check_as is not None:
-            vector = after([self._check(check_as, vector)], vector)
+    def adopt(self, name: str, vector: Tensor) -> Tensor:
+        """A vector from outside, checked, and with this layout's decay."""
+        vector = tf.ensure_shape(vector, [self.size])
+        header, decay = vector[:_FIXED], vector[_FIXED]
+        sound = tf.math.is_finite(vector) & (vector >= self._lowest)
+        checks = [
+            require(header == self._fixed, header, f"`{name}` has another header", _REMEDY),
+            require(sound, vector, f"`{name}` must hold finite counts of 0 or more", _REMEDY),
+        ]
+        if self.goal:
+            marked = (decay < self.decay) & (decay > self.decay - _MARK_RANGE)
+            own = ~marked | (decay == self._marked)
+            mark = tf.floor((self.decay - decay) / _MARK_UNIT)
+            problem = f"`{name}` {_OTHER_GOAL}. Its goal's checksum differs"
+            checks.append(require(own, mark, problem, _OTHER_GOAL_REMEDY))
+        decay = tf.where(decay == self._marked, decay, tf.constant(self.decay, tf.float64))
+        return after(checks, tf.concat([header, [decay], vector[_FIXED + 1 :]], axis=0))
+
+    def is_marked(self, vector: np.ndarray) -> bool:
+        return bool(self.goal) and vector[_FIXED] == self._marked
+
+    def clipped(self, vector: Tensor) -> Tensor:
+        """Calls that overlapped may each have taken the same rows off a count."""
+        return tf.maximum(vector, self._lowest)
+
+    def change(self, before: Tensor, new: Tensor, read_again: Callable[[], Tensor]) -> Tensor:
+        """What to add for a call that led from `before` to `new`, even if others came between."""
+        if self.decay == 1:
+            return new - before
+        clock = _HEADER.index("clock")
+        forgotten = 1 - tf.constant(self.decay, tf.float64) ** (new[clock] - before[clock])
+        is_count = np.repeat([0.0, 1, 1, 0, 0], self._sizes)
+        return new - before - forgotten * is_count * (read_again() - before)
+
+    def unpack(self, vector: Tensor) -> State:
         header, labelled, pending, offsets, multipliers = tf.split(vector, self._sizes)
         labelled, pending = (
             tuple(tf.unstack(tf.reshape(part, self._counts_shape))) for part in (labelled, pending)
         )
         return State(labelled, pending, offsets, multipliers, header[-2], header[-1])
 
-    def pack(self, state: State) -> Tensor:
-        parts = [self._header, state.clock, state.waiting, *state.labelled, *state.pending]
+    def pack(self, state: State, origin: Tensor) -> Tensor:
+        """`origin` is the vector that the state grew from, whose header it keeps."""
+        parts = [origin[: _FIXED + 1], state.clock, state.waiting, *state.labelled, *state.pending]
         parts += [state.offsets, state.multipliers]
         return tf.concat([tf.reshape(part, [-1]) for part in parts], axis=0)
 
@@ -130,21 +172,20 @@ class Layout:
         return [len(_HEADER), counts, counts, self.num_labels * self.corrected, self.num_limits]
 
     @property
-    def _header(self) -> np.ndarray:
-        flags = [self.full_matrix, self.corrected, self.num_limits, self.decay]
+    def _fixed(self) -> np.ndarray:
+        flags = [self.full_matrix, self.corrected, self.num_limits]
         return np.array([VERSION, TASKS.index(self.task), self.num_labels, *flags], "float64")
 
-    def _check(self, name: str, vector: Tensor) -> Tensor:
-        vector = tf.ensure_shape(vector, [self.size])
-        header = vector[:_FIXED]
-        fits = require(
-            header == self._header[:_FIXED], header, f"`{name}` has another header", _REMEDY
-        )
-        lowest = np.repeat([0, 0, 0, -np.inf, 0], self._sizes)
-        sound = tf.math.is_finite(vector) & (vector >= lowest)
-        return fits & require(
-            sound, vector, f"`{name}` must hold finite counts of 0 or more", _REMEDY
-        )
+    @property
+    def _marked(self) -> float:
+        if not self.goal:
+            return self.decay
+        mark = 1 + zlib.crc32(self.goal.encode()) % _MARKS
+        return (math.floor(self.decay / _MARK_UNIT) - mark) * _MARK_UNIT
+
+    @property
+    def _lowest(self) -> np.ndarray:
+        return np.repeat([0, 0, 0, -np.inf, 0], self._sizes)
 
 
 def merge_states(common: Any, states: Sequence[Any]) -> np.ndarray:
@@ -163,14 +204,20 @@ def merge_states(common: Any, states: Sequence[Any]) -> np.ndarray:
     if len(states) == 0 or np.ndim(states[0]) == 0:
         raise ValueError(f"`states` must be a list of one or more states. Received: {states!r}.")
     base = layout.unpack(common)
-    replicas = [layout.unpack(layout.accept(f"states[{i}]", one)) for i, one in enumerate(states)]
+    states = [layout.accept(f"states[{i}]", one) for i, one in enumerate(states)]
+    decays = {one[_FIXED] for one in (common, *states)}
+    marks = [decay for decay in decays if decay < 1 and decay % _MARK_UNIT == 0]
+    if layout.num_limits and len(marks) > 1 and np.ptp(marks) < _MARK_RANGE:
+        raise ValueError(f"One of `states` {_OTHER_GOAL}. {_OTHER_GOAL_REMEDY}")
+    decay = 1.0 if layout.decay > 1 - _MARK_RANGE else layout.decay
+    replicas = [layout.unpack(one) for one in states]
     rows = np.array([replica.clock - base.clock for replica in replicas])
     if (rows < 0).any():
         raise ValueError(
             f"`states[{rows.argmin()}]` has seen {-rows.min():g} rows fewer than `common`. Pass "
             "as `common` the state that every replica last started from."
         )
-    kept, kept_overall = layout.decay**rows, layout.decay ** rows.sum()
+    kept, kept_overall = decay**rows, decay ** rows.sum()
     fading = (1 - kept_overall) / (1 - kept).sum() if kept_overall < 1 else 1.0
 
     def since_common(start: Counts, ends: list[Counts]) -> np.ndarray:
@@ -195,4 +242,4 @@ def merge_states(common: Any, states: Sequence[Any]) -> np.ndarray:
         clock=base.clock + rows.sum(),
         waiting=np.maximum(base.waiting + sum(one.waiting - base.waiting for one in replicas), 0),
     )
-    return layout.pack(merged).numpy()
+    return layout.pack(merged, common).numpy()

@@ -15,6 +15,8 @@ _MOST_BLOCK_CELLS = 320
 # Up to this, XLA's cost for each kernel outweighs the work, so the counts share one tensor.
 _MOST_STACKED_LABELS = 256
 _BLOCK_ENTRIES = 4096
+# A pass over a block costs as much as this many rows in turn. The first few need settle none.
+_ROWS_FOR_A_PASS, _FREE_PASSES = 12, 16
 
 
 def walk_batch(
@@ -105,26 +107,39 @@ def _by_blocks(
     """Guesses a block's decisions, and revises them from the counts before each row.
 
     Each pass puts at least the first wrong row right, so it ends at the sequential result.
+    Among tied rows it gains no more than that, and the rest are then walked in turn.
     """
 
-    def settle(block: Tensor, counts: Counts, decided: Any) -> tuple[Tensor, Counts, Any]:
-        rows = _take(batch, tf.range(block * size, tf.minimum((block + 1) * size, length)))
+    def settle(done: Tensor, _: Tensor, counts: Counts, decided: Any) -> tuple[Any, ...]:
+        rows = _take(batch, tf.range(done, tf.minimum(done + size, length)))
         p, start = policy.corrected(rows, walk.offsets), policy.smoothed(counts)
+        whole = tf.shape(p)[0]
 
-        def revise(_: Tensor, guess: Tensor) -> tuple[Tensor, Tensor]:
+        def revise(passes: Tensor, _: Tensor, guess: Tensor) -> tuple[Tensor, ...]:
             before = tuple(tf.cumsum(part, exclusive=True) for part in policy.added(rows, p, guess))
             revised = policy.choose(policy.smoothed(add(counts, before)), walk.multipliers, p, rows)
-            return tf.reduce_any(revised != guess), tf.ensure_shape(revised, guess.shape)
+            changed = tf.reduce_any(revised != guess, axis=-1)
+            settled = tf.reduce_min(tf.where(changed, tf.range(whole), whole))
+            return passes + 1, settled, tf.ensure_shape(revised, guess.shape)
+
+        def pays(passes: Tensor, settled: Tensor, _: Tensor) -> Tensor:
+            return (settled < whole) & (passes < _FREE_PASSES + settled // _ROWS_FOR_A_PASS)
 
         guess = policy.choose(start, walk.multipliers, p, rows)
-        _, decisions = tf.while_loop(lambda changed, _: changed, revise, (True, guess))
-        sums = tuple(tf.reduce_sum(part, axis=0) for part in policy.added(rows, p, decisions))
-        return block + 1, add(counts, sums), decided.write(block, tf.cast(decisions, tf.float32))
+        _, settled, decisions = tf.while_loop(pays, revise, (0, 0, guess))
+        added = policy.added(rows, p, decisions)
+        counts = add(counts, tuple(tf.reduce_sum(part[:settled], axis=0) for part in added))
+        decided = decided.write(done // size, tf.cast(decisions[:settled], tf.float32))
+        return done + settled, settled == whole, counts, decided
 
-    blocks, shape = (length + size - 1) // size, [None, batch.p.shape[1]]
-    decided = tf.TensorArray(tf.float32, blocks, element_shape=shape, infer_shape=False)
-    _, counts, decided = tf.while_loop(lambda i, *_: i < blocks, settle, (0, walk.counts, decided))
-    return decided.concat(), walk._replace(counts=counts)
+    shape = [None, batch.p.shape[1]]
+    decided = tf.TensorArray(tf.float32, 0, True, element_shape=shape, infer_shape=False)
+    done, _, counts, decided = tf.while_loop(
+        lambda done, quick, *_: quick & (done < length), settle, (0, True, walk.counts, decided)
+    )
+    rest = _take(batch, tf.range(done, length))
+    decisions, end = _by_rows(policy, walk._replace(counts=counts), rest, length - done)
+    return tf.concat([decided.concat(), decisions], axis=0), end
 
 
 def label_offsets(policy: Policy, offsets: Tensor, rows: Batch) -> Tensor:

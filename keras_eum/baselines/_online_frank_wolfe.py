@@ -11,18 +11,13 @@ import keras
 import numpy as np
 
 from keras_eum import _arguments, _keras_private, utilities
+from keras_eum._arrays import as_numeric_array, as_tensor
 from keras_eum._backend import Tensor, require_tensorflow, tf
-from keras_eum._confusion import count
+from keras_eum._confusion import Counts, count
 from keras_eum._gains import Objective
 from keras_eum._online import requests
-from keras_eum._tasks import (
-    Task,
-    as_numeric_array,
-    as_tensor,
-    check_task,
-    column_count,
-    resolve_task,
-)
+from keras_eum._tasks import Task, check_task, column_count, resolve_task
+from keras_eum._trade_offs import warn_if_gamed
 from keras_eum.decisions._frank_wolfe import FrankWolfe, mixed_rule, plain_line
 from keras_eum.layers import DecisionRule
 from keras_eum.utilities._lookup import UtilityLike
@@ -72,13 +67,20 @@ class _History:
     def solve(self, labels: np.ndarray) -> None:
         self.solved_labels = labels
         self.lines, self.mixture = [plain_line(self.objective)], np.ones(1)
+        p = self._solved_rows = self.table()[: len(labels), 0]
         if len(labels):
-            p = self.table()[: len(labels), 0]
             self.lines, self.mixture, _ = self._solver.solve(labels, p, np.ones((len(p), 1)))
         self.rule = self.frozen(from_logits=False)
 
     def frozen(self, *, from_logits: bool) -> DecisionRule:
-        return mixed_rule(self.lines, self.mixture, self.objective.task, self._top_k, from_logits)
+        return mixed_rule(
+            self.lines,
+            self.mixture,
+            self.objective.task,
+            self._top_k,
+            self._solved_rows,
+            from_logits,
+        )
 
     def solve_if_due(self) -> None:
         if len(self.rows) >= _next_solve(len(self.solved_labels)):
@@ -120,6 +122,7 @@ class OnlineFrankWolfe(keras.layers.Layer):
     def build(self, input_shape: Any) -> None:
         if self._history is None:
             objective = self._objective(column_count("probabilities", input_shape))
+            warn_if_gamed(objective)
             self._history = _History(objective, self.smoothing, self.top_k)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
@@ -157,11 +160,8 @@ class OnlineFrankWolfe(keras.layers.Layer):
 
     def running_utility(self) -> float:
         """The utility of the rows whose labels have arrived."""
-        objective = self._kept().objective
-        _, labels, observed, decisions = tf.unstack(self._kept().table(), axis=1)
-        return float(
-            objective.value(count(labels, decisions, observed, full_matrix=objective.full_matrix))
-        )
+        objective, counts = self._labelled()
+        return float(objective.value(counts))
 
     def get_state(self) -> np.ndarray:
         """Every row so far, as one float64 vector in a layout of its own, not OMMA's."""
@@ -208,14 +208,19 @@ class OnlineFrankWolfe(keras.layers.Layer):
             self.set_state(np.asarray(store["0"]))
 
     def get_config(self) -> dict[str, Any]:
-        names = "name", "task", "top_k", "from_logits", "ignore_class", "smoothing"
-        return {
-            "utility": self.utility._serialize(),
-            **{name: getattr(self, name) for name in names},
-        }
+        return {"utility": self.utility._serialize(), "name": self.name, **self._options()}
 
     def _objective(self, num_labels: int) -> Objective:
         return Objective(self.utility, resolve_task(self.task, num_labels), num_labels, self.top_k)
+
+    def _labelled(self) -> tuple[Objective, Counts]:
+        objective = self._kept().objective
+        _, labels, observed, decisions = tf.unstack(self._kept().table(), axis=1)
+        return objective, count(labels, decisions, observed, full_matrix=objective.full_matrix)
+
+    def _options(self) -> dict[str, Any]:
+        names = "task", "top_k", "from_logits", "ignore_class", "smoothing"
+        return {name: getattr(self, name) for name in names}
 
     def _kept(self) -> _History:
         if self._history is None:
@@ -234,7 +239,9 @@ class OnlineFrankWolfe(keras.layers.Layer):
         decisions = requests.read_decisions(request)[0] if "decisions" in request else 0
         self.build(shape)
         observed = float(batch.labels is not None) if batch.observed is None else batch.observed
-        labels = p if batch.labels is None else np.where(observed, batch.labels, p)
+        labels = (
+            p if batch.labels is None else np.asarray(observed * batch.labels + (1 - observed) * p)
+        )
         return np.stack(np.broadcast_arrays(p, labels, observed, decisions), axis=1).astype(
             "float64"
         ), places

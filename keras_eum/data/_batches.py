@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from keras_eum import _arguments
-from keras_eum._backend import Tensor, tf
-from keras_eum._tasks import Task, as_numeric_array, check_task, resolve_task
+from keras_eum import _arguments, _labels
+from keras_eum._arrays import as_numeric_array, warn_if_misaligned
+from keras_eum._backend import Tensor, require, tf
+from keras_eum._tasks import Task, check_task
 from keras_eum.data._epochs import epochs, shared_seed
 from keras_eum.data._plans import ClassPlan, LabelPlan
+from keras_eum.data._strata import has_heads, head_of, read_strata
 from keras_eum.data._tables import is_large, lookup
 
 
@@ -26,6 +28,7 @@ def stratified_batches(
     sample_weight: Any = None,
     seed: int | None = None,
     input_context: Any = None,
+    stratify_by: Any = None,
 ) -> Any:
     """A `tf.data.Dataset` of `(x, y, sample_weight)` that over-samples rare classes.
 
@@ -37,7 +40,8 @@ def stratified_batches(
         x: An array, memory map, DataFrame or SciPy sparse matrix, or a dict or tuple of
             them. A DataFrame with text columns gives a dict of columns. To decode files
             after sampling, pass their paths and `map` the result.
-        y: Class indices, `(n,)` or `(n, 1)`; or 0/1 labels `(n, m)`, with `task`.
+        y: Class indices, `(n,)` or `(n, 1)`; or 0/1 labels `(n, m)`, with `task`. Soft
+            labels need `task` too.
         batch_size: Rows in a batch, over all replicas.
         task: `"multiclass"` for one-hot `y`, or `"multilabel"`.
         balance: A class's share of a batch follows `prior ** (1 - balance)`: 0 is the
@@ -48,6 +52,8 @@ def stratified_batches(
         seed: Makes the whole sequence of epochs repeatable.
         input_context: In `strategy.distribute_datasets_from_function`, the context that
             it passes. Each worker then reads only its own rows of each batch.
+        stratify_by: For a model with several heads, where `y` is a dict or a tuple: the key of
+            the head to sample by. `task` is that head's. The weights are right for all heads.
     """
     if isinstance(x, tf.data.Dataset):
         raise TypeError(
@@ -56,13 +62,15 @@ def stratified_batches(
     batch_size = _arguments.integer("batch_size", batch_size, least=1)
     balance = _arguments.number("balance", balance, least=0, most=1)
     seed = shared_seed(seed, input_context)
-    y = y if sparse.issparse(y) else as_numeric_array("y", y)
-    strata = _read_strata(y, check_task(task))
-    num_rows = y.shape[0]
+    warn_if_misaligned(x=x, y=y, sample_weight=sample_weight)
+    head = _read_head(head_of("y", y, stratify_by))
+    strata = read_strata("y", head, check_task(task))
+    y = y if has_heads(y, stratify_by) else head
+    num_rows = head.shape[0]
     steps = math.ceil(num_rows / batch_size)
     with tf.device("CPU"):
         find = lookup("x", x, num_rows), lookup("y", y, num_rows)
-        own_weights = _own_weights(sample_weight, y.shape)
+        own_weights = _own_weights(sample_weight, head.shape[:1] if y is not head else y.shape)
         planner = LabelPlan if sparse.issparse(strata) else ClassPlan
         plan = planner(strata, batch_size, balance, np.random.default_rng(seed))
 
@@ -93,40 +101,15 @@ def stratified_batches(
     return batches
 
 
-def _read_strata(y: Any, task: Task | None) -> Any:
-    """Each row's class, or for a multi-label task a CSR matrix of its labels."""
+def _read_head(y: Any) -> Any:
+    y = y if sparse.issparse(y) else as_numeric_array("y", y)
     if y.ndim not in (1, 2) or 0 in y.shape:
         raise ValueError(
             f"`y` must have shape (rows,) or (rows, columns), and not be empty. Received: shape "
             f"{y.shape}. For labels of each pixel or time step, sample row numbers by a label "
             "of the whole row, and look the rest up with `map`."
         )
-    if y.ndim == 1 or (y.shape[1] == 1 and task != "multilabel"):
-        classes = (y.toarray() if sparse.issparse(y) else y).reshape(-1)
-        highest = 1 if task in ("binary", "multilabel") else np.inf
-        whole = np.isfinite(classes) & (classes == np.floor(classes.astype("float64")))
-        wanted = "0 or 1" if highest == 1 else "class indices from 0 up"
-        _require_labels(whole & (classes >= 0) & (classes <= highest), classes, wanted)
-        return classes
-    task = resolve_task(task, y.shape[1])
-    flags = sparse.csr_matrix(y if sparse.issparse(y) or y.itemsize != 2 else y.astype("float32"))
-    flags = flags.astype("float32")
-    flags.sum_duplicates()
-    flags.eliminate_zeros()
-    _require_labels(flags.data == 1, flags.data, "0 or 1")
-    if task == "multilabel":
-        return flags
-    ones = np.diff(flags.indptr)
-    _require_labels(ones == 1, ones, "exactly one 1 in each row, for task='multiclass'")
-    return flags.indices
-
-
-def _require_labels(holds: np.ndarray, values: np.ndarray, wanted: str) -> None:
-    if not holds.all():
-        raise ValueError(
-            f"`y` must hold {wanted}. Received: {values[~holds][0]}. Encode the labels that "
-            "way. Drop rows without a label, or give single labels a `sample_weight` of zero."
-        )
+    return y
 
 
 def check_weights(sample_weight: Any, label_shape: tuple[int, ...]) -> np.ndarray:
@@ -136,12 +119,7 @@ def check_weights(sample_weight: Any, label_shape: tuple[int, ...]) -> np.ndarra
             f"`sample_weight` has shape {weights.shape}, but `y` has shape {label_shape}. "
             "Pass one weight for each row, or for each label."
         )
-    bad = ~np.isfinite(weights) | (weights < 0)
-    if bad.any():
-        raise ValueError(
-            f"`sample_weight` must be finite and not negative. Received: {weights[bad][0]}. "
-            "Use a weight of zero to leave a row out."
-        )
+    require(*_labels.weights("sample_weight", weights))
     return weights.reshape(-1) if weights.size == len(weights) else weights
 
 

@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 
 from keras_eum import _arguments
-from keras_eum._backend import Tensor, after, require, tf
-from keras_eum._tasks import Task, as_numeric_array, check_task, resolve_task
+from keras_eum._backend import Tensor, after, assertion, tf
+from keras_eum._tasks import Task, check_task
+from keras_eum.data._census import RECOUNT, Census
 from keras_eum.data._epochs import epochs, shared_seed
 from keras_eum.data._plans import Quotas, label_rates, step_chunks, uniform
+from keras_eum.data._strata import head_of, strata_in_graph
 
 _READ_AHEAD = 256
-_RECOUNT = "Fix the labels, or leave out `class_counts` to have them counted."
+# An epoch takes a row or two more or fewer of a class than planned. A further pass would cost more.
+_SPARE_ROWS = 2
 
 
 def stratified_stream(
@@ -28,6 +31,7 @@ def stratified_stream(
     buffer_size: int = 4096,
     seed: int | None = None,
     input_context: Any = None,
+    stratify_by: Any = None,
 ) -> Any:
     """`stratified_batches` for data larger than memory.
 
@@ -44,53 +48,59 @@ def stratified_stream(
         balance: As in `stratified_batches`.
         class_counts: The number of rows of each class; counted in one pass unless given.
             For multi-label data: each label's rows, then the rows without a label, then
-            all rows.
+            all rows. Given counts are checked on the first 250,000 rows, and trusted beyond.
         buffer_size: Rows to shuffle among, for each class. Multi-label rows share one
             buffer, so their files should be in random order.
         seed: Makes the whole sequence of epochs repeatable.
         input_context: As in `stratified_batches`.
+        stratify_by: As in `stratified_batches`.
     """
     batch_size = _arguments.integer("batch_size", batch_size, least=1)
     balance = _arguments.number("balance", balance, least=0, most=1)
     buffer_size = _arguments.integer("buffer_size", buffer_size, least=1)
     seed = shared_seed(seed, input_context)
-    per_class = isinstance(dataset, list | tuple)
-    sources = list(dataset) if per_class else [dataset]
-    multilabel = _is_multilabel(sources, check_task(task), per_class)
-    if class_counts is not None:
-        counts = _read_counts(class_counts, sources, multilabel, per_class)
-    elif per_class:
-        counts = np.array([_row_count(source) for source in sources])
-    else:
-        counts = _count(dataset, task)
-    num_rows = counts[-1] if multilabel else counts.sum()
+    census = Census(dataset, check_task(task), stratify_by)
+    counts = census.counts(class_counts)
+    num_rows = counts[-1] if census.multilabel else counts.sum()
     if num_rows == 0:
         raise ValueError("`dataset` is empty. Pass at least one row.")
     steps = math.ceil(num_rows / batch_size)
 
+    def strata_of(y: Any) -> Tensor:
+        return strata_in_graph("dataset", head_of("dataset", y, stratify_by), task)
+
     def by_label(key: Tensor) -> Any:
         rates = label_rates(counts[:-1], num_rows, balance)
 
-        def rate_of(labels: Tensor) -> Tensor:
-            flags = _checked_flags(labels)
+        def rate_of(y: Any) -> Tensor:
+            flags = strata_of(y)
             unlabelled = 1 - tf.reduce_max(flags, axis=-1)
             return (1 - balance) + tf.reduce_sum(flags * rates[:-1], -1) + unlabelled * rates[-1]
 
-        rows = _resample(dataset, rate_of, key).shuffle(buffer_size, seed=seed % 2**31)
+        stretch = (steps * batch_size + _SPARE_ROWS) / num_rows
+        rows = _passes(dataset, lambda y: stretch * rate_of(y), 1, buffer_size, key)
         batches = rows.batch(batch_size, drop_remainder=True).take(steps)
         return batches.map(lambda x, y: (x, y, tf.cast(1 / rate_of(y), tf.float32)))
 
+    def of_class(index: int, drawn: float, key: Tensor) -> Any:
+        count = counts[index]
+        rows = (
+            census.sources[index]
+            if census.per_class
+            else _of_class(dataset, index, counts, strata_of)
+        )
+        if count <= buffer_size:
+            return _ending_in_error(_shuffled(rows.cache(), count, key).repeat())
+        passes = math.ceil(drawn / count)
+        rate = (drawn + _SPARE_ROWS + passes) / (passes * count)
+        return _passes(
+            rows, lambda y: tf.ones(_length(y), tf.float64) * rate, passes, buffer_size, key
+        )
+
     def by_class(key: Tensor) -> Any:
         quotas = Quotas(counts, batch_size, balance)
-        streams = []
-        for index in np.flatnonzero(counts).tolist():
-            rows = sources[index] if per_class else _of_class(dataset, index, counts, task)
-            if counts[index] <= buffer_size:
-                rows = rows.cache()
-            # Thinning a common class makes its epoch span all files, not just the first.
-            rate = min(1.0, quotas.shares[index] / quotas.priors[index])
-            rows = _resample(rows, _constant_rate(rate), key + index)
-            streams.append(rows.shuffle(min(buffer_size, counts[index]), seed=seed % 2**31))
+        drawn = quotas.shares * steps * batch_size
+        streams = [of_class(i, drawn[i], key + i) for i in np.flatnonzero(counts).tolist()]
         plan = step_chunks(steps, batch_size).map(lambda chunk: quotas.draw(chunk, key)[::2])
         position = np.cumsum(counts > 0) - 1
         choices = plan.map(lambda classes, _: tf.reshape(tf.gather(position, classes), [-1]))
@@ -100,7 +110,7 @@ def stratified_stream(
         return batches.map(lambda xy, w: (*xy, tf.ensure_shape(w, [batch_size])))
 
     return epochs(
-        by_label if multilabel else by_class,
+        by_label if census.multilabel else by_class,
         lambda *batch: batch,
         steps=steps,
         batch_size=batch_size,
@@ -109,104 +119,76 @@ def stratified_stream(
     )
 
 
-def _is_multilabel(sources: list[Any], task: Task | None, per_class: bool) -> bool:
-    specs = [getattr(source, "element_spec", source) for source in sources] or [None]
-    for spec in specs:
-        labels = spec[1] if isinstance(spec, tuple) and len(spec) == 2 else None
-        if not (
-            isinstance(labels, tf.TensorSpec)
-            and labels.dtype != tf.string
-            and labels.shape.is_fully_defined()
-            and labels.shape.rank <= 1
-        ):
-            raise ValueError(
-                "`dataset` must be an unbatched tf.data.Dataset of (x, y) with numeric labels "
-                f"of a fixed shape, or a list of them. Received: {spec}. Use `unbatch`, or "
-                "`map` with `tf.ensure_shape`."
-            )
-    if any(source.cardinality() == tf.data.INFINITE_CARDINALITY for source in sources):
-        raise ValueError("`dataset` is infinite, so it has no epoch. Remove its `repeat`.")
-    columns = specs[0][1].shape.num_elements()
-    multilabel = columns > 1 and resolve_task(task, columns) == "multilabel"
-    if multilabel and per_class:
-        raise ValueError("task='multilabel' takes one `dataset`, not one for each class.")
-    return multilabel
-
-
-def _read_counts(given: Any, sources: list[Any], multilabel: bool, per_class: bool) -> np.ndarray:
-    counts = as_numeric_array("class_counts", given)
-    columns = sources[0].element_spec[1].shape.num_elements()
-    length = len(sources) if per_class else columns + 2 * multilabel if columns > 1 else counts.size
-    if counts.shape != (length,) or not np.all((counts >= 0) & (counts == np.floor(counts))):
-        raise ValueError(
-            f"`class_counts` must be {length} whole numbers of rows. Received: {given}. For "
-            "priors, multiply them by the number of rows; or leave it out to have it counted."
-        )
-    return counts.astype("int64")
-
-
-def _row_count(dataset: Any) -> int:
-    return int(dataset.reduce(np.int64(0), lambda seen, _: seen + 1))
-
-
-def _count(dataset: Any, task: Task | None) -> np.ndarray:
-    counts = np.zeros(1, "int64")
-    for labels in dataset.map(lambda _, y: y).batch(16 * _READ_AHEAD):
-        if task == "multilabel" and labels.shape[1:].num_elements() > 1:
-            flags = _checked_flags(labels).numpy().astype("int64")
-            counts = counts + np.append(flags.sum(0), [(~flags.any(1)).sum(), len(flags)])
-        else:
-            seen = np.bincount(_checked_classes(labels, task), minlength=len(counts))
-            counts = seen + np.pad(counts, (0, len(seen) - len(counts)))
-    return counts
-
-
-def _checked_flags(labels: Tensor) -> Tensor:
-    flags = tf.cast(labels, tf.float64)
-    holds = (flags == 0) | (flags == 1)
-    return after(
-        [require(holds, flags, "`dataset` labels must be 0 or 1", "Encode them so.")], flags
-    )
-
-
-def _checked_classes(labels: Tensor, task: Task | None) -> Tensor:
-    if labels.shape[1:].num_elements() > 1:
-        flags = _checked_flags(labels)
-        ones = tf.reduce_sum(flags, axis=-1)
-        problem = "One-hot `dataset` labels must sum to 1"
-        return after(
-            [require(ones == 1, ones, problem, "Pass task='multilabel'.")], tf.argmax(flags, -1)
-        )
-    values = tf.reshape(tf.cast(labels, tf.float64), [-1])
-    highest = 1 if task == "binary" else 2**24
-    holds = (values >= 0) & (values <= highest) & (values == tf.floor(values))
-    problem = f"`dataset` labels must be class indices from 0 to {highest}"
-    return after([require(holds, values, problem, "Encode them so.")], tf.cast(values, tf.int64))
-
-
-def _of_class(dataset: Any, index: int, counts: np.ndarray, task: Task | None) -> Any:
-    def keep(x: Any, y: Tensor) -> Any:
-        classes = _checked_classes(y, task)
+def _of_class(
+    dataset: Any, index: int, counts: np.ndarray, strata_of: Callable[[Any], Tensor]
+) -> Any:
+    def keep(x: Any, y: Any) -> Any:
+        classes = strata_of(y)
         known = tf.gather(np.append(counts, 0), tf.minimum(classes, len(counts))) > 0
-        check = require(known, classes, "`dataset` has a class that `class_counts` lacks", _RECOUNT)
-        kept = after([check], classes == index)
-        return tf.nest.map_structure(lambda part: tf.boolean_mask(part, kept), (x, y))
+        check = assertion(
+            known, classes, "`dataset` has a class that `class_counts` lacks", RECOUNT
+        )
+        return _take((x, y), tf.where(after([check], classes == index))[:, 0])
 
     return dataset.batch(_READ_AHEAD).map(keep).unbatch()
 
 
-def _constant_rate(rate: float) -> Callable[[Tensor], Tensor]:
-    return lambda labels: tf.fill(tf.shape(labels)[:1], tf.constant(rate, tf.float64))
+def _passes(
+    dataset: Any, rate_of: Callable[[Any], Tensor], passes: int, buffer_size: int, key: Tensor
+) -> Any:
+    """Shuffled passes, each of which holds a row its rate times, rounded up or down.
+
+    An epoch must be whole passes, and a pass must empty its buffer before the next begins.
+    Otherwise the first rows, which every epoch starts from, would count more than the last.
+    """
+
+    def one_pass(number: Tensor) -> Any:
+        def repeat(position: Tensor, batch: tuple[Any, Any]) -> tuple[Tensor, Any]:
+            def in_random_order(rows: Tensor, salt: int) -> Tensor:
+                seed = tf.cast(position * 2**20, tf.int64) + salt
+                return tf.gather(rows, tf.argsort(uniform(tf.shape(rows), key, -seed)))
+
+            # Evenly spaced draws would fall in step with a file that has a period.
+            rates = rate_of(batch[1])
+            order = in_random_order(tf.range(tf.size(rates)), 1)
+            edges = tf.cumsum(tf.concat([[position], tf.gather(rates, order)], axis=0))
+            times = tf.cast(tf.floor(edges[1:]) - tf.floor(edges[:-1]), tf.int32)
+            return edges[-1], _take(batch, in_random_order(tf.repeat(order, times), 2))
+
+        rows = dataset.batch(_READ_AHEAD).scan(uniform([], key, number + 1), repeat).unbatch()
+        return _shuffled(rows, buffer_size, key, number)
+
+    return _ending_in_error(tf.data.Dataset.range(2 * passes + 1).flat_map(one_pass))
 
 
-def _resample(dataset: Any, rate_of: Callable[[Tensor], Tensor], key: Tensor) -> Any:
-    """An endless stream that holds each row, on average, its rate times in each pass."""
+def _ending_in_error(rows: Any) -> Any:
+    """Reached only where there are far fewer rows than were claimed, or counted before."""
 
-    def repeat(number: Tensor, batch: tuple[Any, Tensor]) -> Any:
-        rates = rate_of(batch[1])
-        times = tf.cast(rates + uniform(tf.shape(rates), key, number + 1), tf.int32)
-        rows = tf.repeat(tf.range(tf.size(times)), times)
-        rows = tf.gather(rows, tf.argsort(uniform(tf.shape(rows), key, -number - 1)))
-        return tf.nest.map_structure(lambda part: tf.gather(part, rows), batch)
+    def fail(zero: Tensor) -> Any:
+        message = f"`dataset` ran out: it changed, or has fewer rows than `class_counts`. {RECOUNT}"
+        return rows.take(after([tf.raw_ops.Assert(condition=zero > 0, data=[message])], zero))
 
-    return dataset.repeat().batch(_READ_AHEAD).enumerate().map(repeat).unbatch()
+    return rows.concatenate(tf.data.Dataset.range(1).flat_map(fail))
+
+
+def _shuffled(rows: Any, size: int, key: Tensor, salt: Any = 0) -> Any:
+    # `Dataset.shuffle` would mix in TensorFlow's global seed, which workers need not share.
+    parts = tf.nest.flatten(rows.element_spec)
+    variant = tf.raw_ops.ShuffleDatasetV3(
+        input_dataset=tf.data.experimental.to_variant(rows),
+        buffer_size=size,
+        seed=key,
+        seed2=salt + 1,
+        seed_generator=tf.raw_ops.DummySeedGenerator(),
+        output_types=[one.dtype if isinstance(one, tf.TensorSpec) else tf.variant for one in parts],
+        output_shapes=[one.shape if isinstance(one, tf.TensorSpec) else None for one in parts],
+    )
+    return tf.data.experimental.from_variant(variant, rows.element_spec)
+
+
+def _take(batch: Any, rows: Tensor) -> Any:
+    return tf.nest.map_structure(lambda part: tf.gather(part, rows), batch)
+
+
+def _length(batch: Any) -> Tensor:
+    return tf.shape(tf.nest.flatten(batch)[0])[:1]

@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import keras
 import numpy as np
 from scipy import sparse
 
+from keras_eum._arrays import as_array
 from keras_eum._backend import Tensor, tf
 
 Lookup = Callable[[Tensor], Any]
 
 _LARGE_BYTES = 2**24
 _ALIGNMENT = 64
+_SAMPLED_ROWS = 4096
 
 
 def lookup(name: str, table: Any, num_rows: int) -> Lookup:
     """A graph function from row numbers to those rows, in the structure of `table`."""
+    if (
+        hasattr(table, "columns")
+        and len(set(table.columns)) < len(table.columns)
+        and _has_text_columns(table)
+    ):
+        raise ValueError(f"`{name}` has columns of one name: {list(table.columns)}. Rename them.")
     if _has_text_columns(table):
         table = {column: table[column] for column in table.columns}
     if isinstance(table, Mapping):
@@ -29,7 +39,7 @@ def lookup(name: str, table: Any, num_rows: int) -> Lookup:
         parts = [lookup(f"{name}[{i}]", part, num_rows) for i, part in enumerate(table)]
         return lambda rows: tuple(find(rows) for find in parts)
     if not hasattr(table, "shape"):
-        table = np.asarray(table)
+        table = as_array(name, table)
     if len(table.shape) == 0 or table.shape[0] != num_rows:
         raise ValueError(
             f"`{name}` has shape {tuple(table.shape)}, but `y` has {num_rows} rows. "
@@ -38,6 +48,7 @@ def lookup(name: str, table: Any, num_rows: int) -> Lookup:
     if sparse.issparse(table):
         return _sparse_lookup(table.tocsr())
     if isinstance(table, np.memmap):
+        _check_rounding(name, table, table)
         return _mapped_lookup(table)
     if not tf.is_tensor(table):
         table = _constant(name, table)
@@ -67,18 +78,17 @@ def _batch_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def _constant(name: str, table: Any) -> Tensor:
-    array = np.asarray(table)
+    array = as_array(name, table)
+    if array.dtype.kind in "Mm":
+        raise ValueError(
+            f"`{name}` holds dates or durations, of dtype {array.dtype}. Encode them as numbers, "
+            "such as the days since the first one."
+        )
     if array.dtype.kind == "O" and not all(isinstance(v, str | bytes) for v in array.flat):
         if all(isinstance(v, os.PathLike) for v in array.flat):
             return tf.constant([os.fspath(v) for v in array.flat], shape=array.shape)
-        try:
-            array = array.astype(keras.config.floatx())
-        except (TypeError, ValueError):
-            kinds = sorted({type(v).__name__ for v in array.flat})
-            raise ValueError(
-                f"`{name}` must hold numbers only or text only. Received: values of types "
-                f"{kinds}. Fill in missing values, and encode dates as numbers."
-            ) from None
+        array = _as_numbers(name, table, array)
+    _check_rounding(name, table, array)
     dtype = _batch_dtype(array.dtype)
     if array.nbytes < _LARGE_BYTES or dtype.kind not in "iuf" or not dtype.isnative:
         return tf.constant(array.astype(dtype, copy=False))
@@ -88,6 +98,45 @@ def _constant(name: str, table: Any) -> Tensor:
     copy = raw[start : start - _ALIGNMENT].view(dtype).reshape(array.shape)
     copy[...] = array
     return tf.experimental.dlpack.from_dlpack(copy.__dlpack__())
+
+
+def _as_numbers(name: str, table: Any, array: np.ndarray) -> np.ndarray:
+    # NumPy would read the text "02134" as the number 2134.
+    if not any(isinstance(v, str | bytes) for v in array.flat):
+        with suppress(TypeError, ValueError):
+            gaps = np.asarray(table.isna()) if hasattr(table, "isna") else False
+            return np.where(gaps, np.nan, array).astype("float64")
+    kinds = sorted({type(v).__name__ for v in array.flat})
+    raise ValueError(
+        f"`{name}` must hold numbers only or text only. Received: values of types {kinds}. Fill "
+        "in missing values, as with `fillna('')` for text, and encode dates as numbers."
+    )
+
+
+def _check_rounding(name: str, table: Any, array: np.ndarray) -> None:
+    """Of columns that a batch's floats cannot hold: ids, or small changes of a large number."""
+    if array.dtype != np.float64 or array.ndim > 2:
+        return
+    floatx, matrix = keras.config.floatx(), array.reshape(len(array), -1)
+    keys = list(getattr(table, "columns", range(matrix.shape[1])))
+    kinds = [
+        getattr(one, "kind", "") for one in np.ravel(getattr(table, "dtypes", [None] * len(keys)))
+    ]
+    sample = np.ma.masked_invalid(matrix[:: len(matrix) // _SAMPLED_ROWS + 1])
+    errors = abs(sample.astype(floatx) - sample).max(axis=0).filled(0)
+    blurred = (errors > 0.01 * sample.std(axis=0).filled(0)) & (sample.ptp(axis=0).filled(0) > 0)
+    whole = (errors >= 1) & (sample % 1 == 0).all(axis=0).filled(False)
+    for j in np.flatnonzero(blurred | whole):
+        values = np.unique(matrix[np.isfinite(matrix[:, j]), j])
+        rounded = values.astype(floatx)
+        merges = blurred[j] or len(np.unique(rounded)) < 0.99 * len(values)
+        column = f"`{name}`" if array.ndim == 1 else f"Column {keys[j]!r} of `{name}`"
+        problem = f"{column} does not survive {floatx}. Received: {values[-1]:.17g}"
+        remedy = "Pass ids as an integer array of their own in a dict; centre or rescale a measure."
+        if kinds[j] in ("i", "u") and (merges or np.mean(rounded != values) > 0.5):
+            raise ValueError(f"{problem}. {remedy}")
+        if merges:
+            warnings.warn(f"{problem}. {remedy}", stacklevel=2)
 
 
 def _sparse_lookup(matrix: Any) -> Lookup:

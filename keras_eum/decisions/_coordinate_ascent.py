@@ -7,11 +7,15 @@ from typing import Any
 import numpy as np
 
 from keras_eum import _arguments, utilities
+from keras_eum._arrays import as_tensor
 from keras_eum._backend import Tensor, compiled, doubles, require_tensorflow, tf
 from keras_eum._confusion import Counts, add, count, row_counts
 from keras_eum._gains import Objective, select
-from keras_eum._tasks import Task, as_tensor, check_task, read_outputs, resolve_task
+from keras_eum._tasks import Task, check_task, column_count, read_probabilities, resolve_task
+from keras_eum._trade_offs import warn_if_gamed
+from keras_eum.decisions._exchanges import Exchanges
 from keras_eum.decisions._frank_wolfe import plain_line
+from keras_eum.decisions._label_sweeps import LabelSweeps
 from keras_eum.decisions._problem import unmet_limits, warn_if_unmet
 from keras_eum.utilities._lookup import UtilityLike
 
@@ -27,6 +31,7 @@ def block_coordinate_ascent(
     task: Task | None = None,
     top_k: int | None = None,
     seed: int = 0,
+    from_logits: bool = False,
 ) -> np.ndarray:
     """0/1 decisions for these rows that maximize the utility of their expected counts.
 
@@ -39,17 +44,20 @@ def block_coordinate_ascent(
         task: Needed with several columns.
         top_k: Predict exactly this many labels for each row.
         seed: Sets the order in which rows are visited.
+        from_logits: Whether `probabilities` holds logits.
     """
     require_tensorflow("block_coordinate_ascent")
     shape = tuple(as_tensor("probabilities", probabilities).shape)
-    p = tf.cast(read_outputs("probabilities", probabilities, from_logits=False)[0], tf.float64)
+    task = resolve_task(check_task(task), column_count("probabilities", shape))
+    p, _ = read_probabilities("probabilities", probabilities, task, None, from_logits=from_logits)
+    p = tf.cast(p, tf.float64)
     top_k = _arguments.optional_integer("top_k", top_k, least=1)
-    task = resolve_task(check_task(task), p.shape[1])
     objective = Objective(utilities.get(utility), task, p.shape[1], top_k)
     if p.shape[0] == 0:
         raise ValueError(
             f"`probabilities` is empty. Received: shape {shape}. Pass at least one row."
         )
+    warn_if_gamed(objective)
     rng = np.random.default_rng(seed)
     rows, order_spec = doubles(*p.shape), tf.TensorSpec(p.shape[:1], tf.int32)
     specs = objective.counts_spec, doubles(objective.num_limits), rows, rows, order_spec
@@ -77,8 +85,29 @@ def block_coordinate_ascent(
             multipliers = objective.next_multipliers(counts, multipliers, 1.0) * (1 + 0.02 * broken)
         elif not value - previous >= _TOLERANCE:
             break
+    best = best.numpy()
+    if objective.constrained:
+        gains = objective.gains(objective.smoothed(expected(best), _SMOOTHING), p, multipliers)
+        best = _settled(objective, p.numpy(), best, gains.numpy())
     warn_if_unmet(objective, expected(best))
-    return best.numpy().astype("float32").reshape(shape)
+    return best.astype("float32").reshape(shape)
+
+
+def _settled(
+    objective: Objective, p: np.ndarray, best: np.ndarray, gains: np.ndarray
+) -> np.ndarray:
+    """The best of several starts, each improved by exchanges."""
+    starts = [(best, gains)]
+    if objective.budget is None:
+        # Ranks in place of probabilities let a cut pass between equal rows.
+        ranks = (np.argsort(np.argsort(p, axis=0, kind="stable"), axis=0) + 1) / (len(p) + 1)
+        sweeps = LabelSweeps(objective, ranks, p, 1.0)
+        margins = ranks - sweeps.ascend(sweeps.shared())
+        starts.append(((margins >= 0).astype("float64"), margins))
+    else:
+        starts.append((select(p, objective.budget).numpy(), p))
+    exchanges = Exchanges(objective, p)
+    return max((exchanges.improved(*start) for start in starts), key=lambda found: found[0])[1]
 
 
 def _sweep(
@@ -90,10 +119,13 @@ def _sweep(
     order: Tensor,
 ) -> Tensor:
     def revisit(i: Tensor, counts: Counts, revised: Any) -> tuple[Tensor, Counts, Any]:
-        row = order[i]
-        p = probabilities[row]
+        # Slicing would have XLA take `order` for a constant, and compile again for each sweep.
+        row = tf.gather(order, i)
+        p = tf.gather(probabilities, row)
         rest = add(
-            counts, row_counts(p, decisions[row], 1.0, full_matrix=objective.full_matrix), -1.0
+            counts,
+            row_counts(p, tf.gather(decisions, row), 1.0, full_matrix=objective.full_matrix),
+            -1.0,
         )
         at = objective.smoothed(tuple(tf.nn.relu(part) for part in rest), _SMOOTHING)
         if objective.separable:

@@ -7,10 +7,14 @@ from typing import Any
 import numpy as np
 
 from keras_eum._backend import Tensor, compiled, doubles, tf
-from keras_eum._confusion import Counts, add, count, to_confusion, to_shares
+from keras_eum._confusion import Counts, add, count, to_shares
 from keras_eum._gains import Line, Objective, select
 from keras_eum._tasks import Task
-from keras_eum.decisions._problem import Problem
+from keras_eum._trade_offs import warn_if_gamed
+from keras_eum.decisions._offset_sweeps import OffsetSweeps
+from keras_eum.decisions._problem import Problem, unmet_limits
+from keras_eum.decisions._thresholds import SHRINKAGE, tuned_rule
+from keras_eum.layers._picks import turns_for
 from keras_eum.layers._rule import DecisionRule, make_rule
 from keras_eum.utilities._lookup import UtilityLike
 
@@ -18,6 +22,8 @@ _MOST_STEPS = 100
 _STEP_SIZES = np.concatenate([[0], np.geomspace(1e-3, 0.04, 12), np.linspace(0.05, 1, 39)])
 _STEPS_FOR_EACH_MULTIPLIER = 4
 _SMOOTHING = 0.3  # rows
+# A swept rule fits these rows more closely, so a small lead says nothing about new ones.
+_CLEAR_LEAD = 0.02
 
 
 def frank_wolfe(
@@ -29,6 +35,7 @@ def frank_wolfe(
     top_k: int | None = None,
     sample_weight: Any = None,
     ignore_class: int | None = None,
+    from_logits: bool = False,
 ) -> DecisionRule:
     """A mixture of cost-sensitive rules that maximizes the utility on validation rows.
 
@@ -45,6 +52,7 @@ def frank_wolfe(
         top_k: Predict exactly this many labels for each row.
         sample_weight: A weight for each row, or for each label.
         ignore_class: A label value to leave out.
+        from_logits: Whether `probabilities` holds logits. The rule then takes logits too.
     """
     problem = Problem(
         utility,
@@ -54,29 +62,58 @@ def frank_wolfe(
         top_k=top_k,
         sample_weight=sample_weight,
         ignore_class=ignore_class,
+        from_logits=from_logits,
     )
     objective = problem.objective
-    weights = problem.weights / problem.weights[problem.weights > 0].mean()
+    warn_if_gamed(objective)
     solver = FrankWolfe(objective, _SMOOTHING)
-    lines, mixture, reached = solver.solve(problem.labels, problem.probabilities, weights)
+    lines, mixture, reached = solver.solve(problem.labels, problem.probabilities, problem.weights)
+    best_single = int(np.nan_to_num(objective.value(reached), nan=-np.inf).argmax())
     alone = np.eye(len(lines))
-    mixtures = [
-        alone[np.nanargmax(np.append(objective.value(reached), -np.inf)) % len(lines)],
-        mixture,
-    ]
+    mixtures = [alone[best_single], mixture]
     if objective.constrained:
         # The mixture ends on the boundary, give or take; a little of the safest rule decides.
-        violations = objective.constrained._violations(
-            to_confusion(to_shares(reached), objective.task)
-        )
-        safest = alone[violations.numpy().max(axis=-1).argmin()]
+        safest = alone[objective.violations(reached).numpy().max(axis=-1).argmin()]
         mixtures += [mixture + part * (safest - mixture) for part in np.geomspace(0.005, 1, 12)]
-    rules = [mixed_rule(lines, weights, objective.task, problem.top_k) for weights in mixtures]
-    return problem.checked(max(rules, key=problem.value_of))
+    rules = (
+        mixed_rule(
+            lines,
+            weights,
+            objective.task,
+            problem.top_k,
+            problem.probabilities,
+            problem.from_logits,
+        )
+        for weights in mixtures
+    )
+    rule = max(rules, key=problem.value_of)
+    if objective.constrained:
+        # Prices trust the probabilities, so they cannot find a bound that only the labels reach.
+        swept = _swept_rule(problem, lines[best_single])
+        value = problem.value_of(rule)
+        lead = 0 if unmet_limits(objective, problem.counts_of(rule)) else _CLEAR_LEAD * abs(value)
+        rule = swept if problem.value_of(swept) > value + lead else rule
+    return problem.checked(rule)
+
+
+def _swept_rule(problem: Problem, start: Line) -> DecisionRule:
+    if problem.top_k is None or start.offset is None:
+        return tuned_rule(problem, SHRINKAGE)
+    objective, zeros = problem.objective, np.zeros(problem.objective.num_labels)
+    gains = np.asarray(start.gains(problem.probabilities))
+    scale = abs(gains).max() or 1.0
+    offsets = scale * OffsetSweeps(problem, gains / scale).ascend(zeros)
+    line = Line(start.slope, start.offset + offsets)
+    return make_rule([line], objective.task, problem.top_k, from_logits=problem.from_logits)
 
 
 def mixed_rule(
-    lines: list[Line], mixture: np.ndarray, task: Task, top_k: int | None, from_logits: bool = False
+    lines: list[Line],
+    mixture: np.ndarray,
+    task: Task,
+    top_k: int | None,
+    probabilities: np.ndarray,
+    from_logits: bool,
 ) -> DecisionRule:
     used = np.flatnonzero(mixture > 1e-6)
     return make_rule(
@@ -84,6 +121,7 @@ def mixed_rule(
         task,
         top_k,
         mixture=mixture[used] / mixture[used].sum(),
+        turns=turns_for(probabilities) if len(used) > 1 else None,
         from_logits=from_logits,
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from keras_eum import _arguments, utilities
 from keras_eum._backend import require_tensorflow, tf
 from keras_eum._confusion import Counts, count, to_confusion, to_shares
 from keras_eum._gains import Objective
-from keras_eum._tasks import Task, check_task, read_rows
+from keras_eum._tasks import Task, activate
+from keras_eum._validation_rows import read_validation_rows
 from keras_eum.layers import DecisionRule
 from keras_eum.utilities._lookup import UtilityLike
 
@@ -27,31 +29,32 @@ class Problem:
         top_k: int | None = None,
         sample_weight: Any,
         ignore_class: int | None,
+        from_logits: bool,
     ) -> None:
         require_tensorflow("Fitting a decision rule")
-        rows = read_rows(
+        self.from_logits = bool(from_logits)
+        rows = read_validation_rows(
             y_true,
             probabilities,
             sample_weight,
-            task=check_task(task),
-            ignore_class=_arguments.optional_integer("ignore_class", ignore_class),
-            dtype="float32",  # what the finished rule computes in
-            name="probabilities",
-            whole_rows=True,
+            task=task,
+            from_logits=self.from_logits,
+            ignore_class=ignore_class,
         )
+        self.labels, self.outputs, self.weights = rows.labels, rows.outputs, rows.weights
         self.top_k = _arguments.optional_integer("top_k", top_k, least=1)
-        self.objective = Objective(utilities.get(utility), rows.task, rows.num_labels, self.top_k)
-        kept = rows.weights.numpy().any(axis=1)
-        if not kept.any():
-            raise ValueError("No row has weight. Check `sample_weight` and `ignore_class`.")
-        self.labels, self.probabilities, self.weights = (
-            part.numpy()[kept].astype("float64")
-            for part in (rows.labels, rows.outputs, rows.weights)
-        )
-        self.probabilities = self.probabilities.clip(0, 1)
+        columns = rows.labels.shape[1]
+        self.objective = Objective(utilities.get(utility), rows.task, columns, self.top_k)
+
+    @cached_property
+    def probabilities(self) -> np.ndarray:
+        if not self.from_logits:
+            return self.outputs
+        activated = activate(self.outputs.astype("float32"), self.objective.task)
+        return activated.numpy().astype("float64")
 
     def counts_of(self, rule: DecisionRule) -> Counts:
-        decisions = tf.cast(rule(self.probabilities), tf.float64)
+        decisions = tf.cast(rule(self.outputs), tf.float64)
         labels, weights = tf.constant(self.labels), tf.constant(self.weights)
         return count(labels, decisions, weights, full_matrix=self.objective.full_matrix)
 

@@ -5,15 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from keras_eum import _arguments
 from keras_eum._gains import Line
 from keras_eum._tasks import Task
+from keras_eum._trade_offs import warn_if_gamed
+from keras_eum._validation_rows import finite_range
+from keras_eum.decisions._label_sweeps import LabelSweeps
+from keras_eum.decisions._offset_sweeps import OffsetSweeps
 from keras_eum.decisions._problem import Problem, unmet_limits
-from keras_eum.decisions._sweeps import ClassSweeps, LabelSweeps
 from keras_eum.layers._rule import DecisionRule, make_rule
 from keras_eum.utilities._lookup import UtilityLike
+
+SHRINKAGE = 10.0
 
 
 def tune_thresholds(
@@ -22,9 +26,10 @@ def tune_thresholds(
     probabilities: Any,
     *,
     task: Task | None = None,
-    shrinkage: float = 10.0,
+    shrinkage: float = SHRINKAGE,
     sample_weight: Any = None,
     ignore_class: int | None = None,
+    from_logits: bool = False,
 ) -> DecisionRule:
     """The best threshold for each label, or offset for each class, on validation rows.
 
@@ -43,6 +48,8 @@ def tune_thresholds(
             between its own best logit and the shared one. 0 turns that off.
         sample_weight: A weight for each row, or for each label.
         ignore_class: A label value to leave out.
+        from_logits: Whether `probabilities` holds logits, or any other unbounded scores. The
+            rule then takes those, and tells apart rows whose probabilities would all be 1.
     """
     shrinkage = _arguments.number("shrinkage", shrinkage, least=0)
     problem = Problem(
@@ -52,30 +59,47 @@ def tune_thresholds(
         task=task,
         sample_weight=sample_weight,
         ignore_class=ignore_class,
+        from_logits=from_logits,
     )
-    resolved, ones = problem.objective.task, np.ones(problem.objective.num_labels)
-    multiclass = resolved == "multiclass"
-    sweeps = ClassSweeps(problem) if multiclass else LabelSweeps(problem)
+    warn_if_gamed(problem.objective)
+    return problem.checked(tuned_rule(problem, shrinkage))
+
+
+def tuned_rule(problem: Problem, shrinkage: float) -> DecisionRule:
+    objective, outputs, on_logits = problem.objective, problem.outputs, problem.from_logits
+    ones = np.ones(objective.num_labels)
+    sweeps: OffsetSweeps | LabelSweeps
+    if objective.task != "multiclass":
+        sweeps = LabelSweeps(
+            objective, outputs, problem.labels, problem.weights, on_logits=on_logits
+        )
+    elif on_logits:
+        sweeps = OffsetSweeps(problem, outputs.clip(*finite_range(outputs)))
+    else:
+        sweeps = OffsetSweeps(problem, np.log(np.maximum(outputs, 1e-37)))
     shared = sweeps.shared()
     own = sweeps.ascend(shared)
 
     def rule(levels: np.ndarray) -> DecisionRule:
-        line = Line(np.exp(levels - levels.max()), 0 * ones) if multiclass else Line(ones, -levels)
-        return make_rule([line], resolved)
+        if objective.task != "multiclass":
+            line = Line(ones, -levels)
+        elif on_logits:
+            line = Line(ones, levels - np.median(levels))
+        else:
+            line = Line(np.exp(levels - levels.max()), 0 * ones)
+        return make_rule([line], objective.task, on_logits=on_logits)
 
     if len(ones) == 1 or shrinkage == 0:
-        return problem.checked(rule(own))
-    weights = problem.weights / problem.weights[problem.weights > 0].mean()
-    positives = (weights * problem.labels).sum(axis=0)
+        return rule(own)
+    positives = (problem.weights * problem.labels).sum(axis=0)
     # Shrinking may break a constraint, which comes first.
     for strength in (shrinkage, shrinkage / 4, shrinkage / 16):
         trust = positives / (positives + strength)
-        if multiclass:
-            shrunk = shared + trust * (own - shared - np.average(own - shared, weights=trust))
+        if isinstance(sweeps, LabelSweeps):
+            shrunk = sweeps.scale.blend(own, shared, trust)
         else:
-            logits = special.logit(np.clip([own, shared], 1e-30, 1 - 1e-9))
-            shrunk = special.expit(trust * logits[0] + (1 - trust) * logits[1])
+            shrunk = shared + trust * (own - shared - np.average(own - shared, weights=trust))
         candidate = rule(shrunk)
-        if not unmet_limits(problem.objective, problem.counts_of(candidate)):
-            return problem.checked(candidate)
-    return problem.checked(rule(own))
+        if not unmet_limits(objective, problem.counts_of(candidate)):
+            return candidate
+    return rule(own)

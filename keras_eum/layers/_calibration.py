@@ -2,38 +2,45 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
-from scipy import optimize, special
 
 from keras_eum._backend import Tensor
 from keras_eum._tasks import (
+    LARGEST_LOGIT,
     Task,
     activate,
     check_task,
     column_count,
     read_outputs,
-    read_rows,
     resolve_task,
-    to_logits,
 )
+from keras_eum._validation_rows import finite_range, read_validation_rows
+from keras_eum.layers import _calibration_fits
 
-# Gaussian priors, as precisions. They matter only for a label with a handful of rows.
-_TOWARD_SHARED_SCALE = 4.0
-_TOWARD_SHARED_OFFSET = 0.25
-_TOWARD_NO_CLASS_OFFSET = 0.25
-_LARGEST_LOGIT = 1e4
+# The weight `tails` is a softening, then the lowest and the highest logit. These change nothing,
+# and are what release 0.1.0, which had no such weight, computed.
+_PLAIN_TAILS = (0.0, -1e4, LARGEST_LOGIT)
+_PROBABILITY_SOFTENINGS = (0, 1e-8, 1e-6, 1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 10)
+_LOGIT_SOFTENINGS = (0, 0.03, 0.1, 0.3, 1, 3, 10, 100)  # over a typical logit's size
+# In log loss: how much better a softened fit must be than the plain one.
+_EVIDENCE = 4.0
+_EXPECTED_LOGIT_SPREAD = 2.0
 
 
 @keras.saving.register_keras_serializable(package="keras_eum")
 class Calibration(keras.layers.Layer):
-    """Platt scaling for each label; for multi-class, a temperature and class offsets.
+    """Platt scaling for each label; for multi-class, a scale and an offset for each class.
 
     Fit it with `adapt` on rows that the network was not trained on. Until then it changes
     no probability. A label with few positives is pulled toward the fit shared by all.
+
+    It suits any model's scores. Extreme ones, such as the exact 0s and 1s of a forest, are
+    softened as far as the rows call for. Slopes stay positive, so no ranking is reversed.
 
     Args:
         task: `"binary"`, `"multiclass"` or `"multilabel"`. Needed only where the labels
@@ -57,6 +64,12 @@ class Calibration(keras.layers.Layer):
         self._offset = self.add_weight(
             shape=shape, initializer="zeros", trainable=False, name="offset"
         )
+        self._tails = self.add_weight(
+            shape=(len(_PLAIN_TAILS),),
+            initializer=lambda shape, dtype: ops.array(_PLAIN_TAILS, dtype),
+            trainable=False,
+            name="tails",
+        )
 
     def adapt(
         self,
@@ -67,31 +80,42 @@ class Calibration(keras.layers.Layer):
         ignore_class: int | None = None,
     ) -> None:
         """Fits the layer to a network's outputs on validation rows, and their labels."""
-        rows = read_rows(
+        rows = read_validation_rows(
             y_true,
             probabilities,
             sample_weight,
             task=self.task,
             from_logits=self.from_logits,
             ignore_class=ignore_class,
-            dtype="float32",
-            name="probabilities",
         )
         if self.built:
-            self._check_width("probabilities", rows.num_labels)
-        logits, labels, weights = (
-            ops.convert_to_numpy(part).astype("float64")
-            for part in (self._logits(rows.outputs, rows.task), rows.labels, rows.weights)
+            self._check_width("probabilities", rows.labels.shape[1])
+        multiclass = rows.task == "multiclass"
+
+        def scaled(
+            outputs: np.ndarray, weights: np.ndarray, tails: Any
+        ) -> tuple[np.ndarray, float]:
+            z = _scores(np, outputs, tails, rows.task, self.from_logits)
+            unit = _unit_of_logits(z, weights) if self.from_logits else 1 + 2 * tails[0]
+            return z * unit, unit
+
+        trials = self._trial_tails(rows.outputs, rows.weights, rows.task)
+        outputs, y, w = _calibration_fits.condensed(
+            rows.outputs, rows.labels, rows.weights, multiclass=multiclass
         )
-        if not weights.any():
-            raise ValueError("No row has weight. Check `sample_weight` and `ignore_class`.")
-        fit = _fit_temperature if rows.task == "multiclass" else _fit_platt
-        scale, offset = fit(logits, labels, weights / weights[weights > 0].mean())
+        misfits = [
+            _calibration_fits.misfit(scaled(outputs, w, tails)[0], y, w, multiclass=multiclass)
+            + _EVIDENCE * (tails[0] > 0)
+            for tails in trials
+        ]
+        tails = trials[int(np.argmin(misfits))]
+        z, unit = scaled(rows.outputs, rows.weights, tails)
+        _warn_if_backwards(z, rows.labels, rows.weights)
+        fit = _calibration_fits.fit(z, rows.labels, rows.weights, multiclass=multiclass)
         if not self.built:
-            self.build((None, rows.num_labels))
+            self.build((None, z.shape[1]))
         self.task = rows.task
-        self._scale.assign(scale)
-        self._offset.assign(offset)
+        self.set_weights([fit.scale * unit, fit.offset, np.array(tails)])
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape
@@ -100,16 +124,28 @@ class Calibration(keras.layers.Layer):
         outputs, valid = read_outputs("inputs", inputs, from_logits=self.from_logits)
         self._check_width("inputs", outputs.shape[-1])
         task = resolve_task(self.task, outputs.shape[-1])
-        calibrated = activate(self._logits(outputs, task) * self._scale + self._offset, task)
+        scores = _scores(ops, outputs, self._tails, task, self.from_logits)
+        calibrated = activate(scores * self._scale + self._offset, task)
         return ops.reshape(ops.where(valid, calibrated, float("nan")), ops.shape(inputs))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "task": self.task, "from_logits": self.from_logits}
 
-    def _logits(self, outputs: Tensor, task: Task) -> Tensor:
-        return (
-            ops.maximum(outputs, -_LARGEST_LOGIT) if self.from_logits else to_logits(outputs, task)
-        )
+    def load_own_variables(self, store: Any) -> None:
+        if len(store.keys()) == 2:
+            store = {"0": store["0"], "1": store["1"], "2": np.array(_PLAIN_TAILS, "float32")}
+        super().load_own_variables(store)
+
+    def _trial_tails(self, outputs: np.ndarray, weights: np.ndarray, task: Task) -> list[Any]:
+        if not self.from_logits:
+            return [(softening, *_PLAIN_TAILS[1:]) for softening in _PROBABILITY_SOFTENINGS]
+        saturates = abs(outputs).max() == LARGEST_LOGIT
+        ends = finite_range(outputs) if saturates else (-LARGEST_LOGIT, LARGEST_LOGIT)
+        sizes = abs(_scores(np, outputs, (0, *ends), task, True))
+        counted = weights * (sizes > 0)
+        logs = np.log(np.where(sizes > 0, sizes, 1))
+        typical = np.exp((counted * logs).sum() / (counted.sum() or 1))
+        return [(softening / typical, *ends) for softening in _LOGIT_SOFTENINGS]
 
     def _check_width(self, name: str, columns: int) -> None:
         if columns != self._scale.shape[0]:
@@ -119,72 +155,41 @@ class Calibration(keras.layers.Layer):
             )
 
 
-def _fit_platt(z: np.ndarray, y: np.ndarray, w: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    w = np.broadcast_to(w, y.shape)
-    # Platt's targets keep the fit finite where the classes separate.
-    positives, negatives = (w * y).sum(0), (w * (1 - y)).sum(0)
-    targets = np.where(y == 1, (positives + 1) / (positives + 2), 1 / (negatives + 2))
-    shared = _logistic_regressions(
-        z.reshape(-1, 1),
-        targets.reshape(-1, 1),
-        w.reshape(-1, 1),
-        np.array([[1.0, 0.0]]),
-        np.full(2, 1e-6),
-    )
-    if y.shape[1] > 1:
-        precision = np.array([_TOWARD_SHARED_SCALE, _TOWARD_SHARED_OFFSET])
-        shared = _logistic_regressions(z, y, w, np.repeat(shared, y.shape[1], 0), precision)
-    return shared[:, 0], shared[:, 1]
+def _scores(xp: Any, outputs: Tensor, tails: Any, task: Task, from_logits: bool) -> Tensor:
+    """Finite logits with softened tails. `xp` is NumPy while fitting, and `keras.ops` after.
+
+    The softening is added to a probability and to its complement, so that scores go from logits
+    to the probabilities themselves as it grows. Logits turn logarithmic beyond its reciprocal.
+    """
+    softening, lowest, highest = tails[0], tails[1], tails[2]
+    if not from_logits:
+        # A float32 probability saturates at 0, and much sooner at 1.
+        logits = xp.log(xp.maximum(outputs + softening, 1e-12))
+        if task == "multiclass":
+            return logits
+        return logits - xp.log(xp.maximum(1 - outputs + softening, 3e-8))
+    logits = xp.minimum(xp.maximum(outputs, lowest), highest)
+    if task == "multiclass":
+        logits = logits - xp.max(logits, axis=-1, keepdims=True)
+    rate = xp.where(softening > 0, softening, 1.0)
+    return xp.where(softening > 0, xp.sign(logits) * xp.log1p(rate * abs(logits)) / rate, logits)
 
 
-def _logistic_regressions(
-    z: np.ndarray, y: np.ndarray, w: np.ndarray, prior: np.ndarray, precision: np.ndarray
-) -> np.ndarray:
-    """Damped Newton steps on a scale and an offset for each column, all at once."""
-
-    def loss(theta: np.ndarray) -> np.ndarray:
-        u = z * theta[:, 0] + theta[:, 1]
-        return (w * (np.logaddexp(0, u) - y * u)).sum(0) + (theta - prior) ** 2 @ precision / 2
-
-    # A flat start has full curvature, whatever the scale of the logits.
-    theta = prior if len(prior) > 1 else np.zeros_like(prior)
-    current = loss(theta)
-    for _ in range(100):
-        p = special.expit(z * theta[:, 0] + theta[:, 1])
-        error, curve = w * (p - y), w * p * (1 - p)
-        slope = np.stack([(error * z).sum(0), error.sum(0)], -1) + (theta - prior) * precision
-        cross = (curve * z).sum(0)
-        hessian = np.stack([(curve * z * z).sum(0), cross, cross, curve.sum(0)], -1)
-        step = np.linalg.solve(hessian.reshape(-1, 2, 2) + np.diag(precision), slope[..., None])[
-            ..., 0
-        ]
-        if (step * slope).sum(-1).max() < 1e-7:
-            break
-        for _ in range(40):
-            trial = loss(theta - step)
-            worse = trial > current + 1e-9
-            if not worse.any():
-                break
-            step[worse] /= 2
-        theta, current = theta - step, trial
-    return theta
+def _unit_of_logits(z: np.ndarray, weights: np.ndarray) -> float:
+    weights = np.broadcast_to(weights, z.shape)
+    spread = np.sqrt(np.average((z - np.average(z, weights=weights)) ** 2, weights=weights))
+    return _EXPECTED_LOGIT_SPREAD / spread if spread > 1e-9 * abs(z).max() else 1.0
 
 
-def _fit_temperature(z: np.ndarray, y: np.ndarray, w: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    total, classes = w.sum(), y.shape[1]
-    targets = (y * total + 1 / classes) / (total + 1)
-    z = np.maximum(z - z.max(axis=1, keepdims=True), -100)
-    # Rescaling by each parameter's rough curvature lets L-BFGS reach rare classes too.
-    units = 1 / np.sqrt(np.append(total * (z.var() + 1e-3), (w * y).sum(0) + 1))
+def _warn_if_backwards(z: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
+    def centred(values: np.ndarray) -> np.ndarray:
+        return values - (weights * values).sum(axis=0) / np.maximum(weights.sum(axis=0), 1e-30)
 
-    def loss(scaled: np.ndarray) -> tuple[float, np.ndarray]:
-        theta = scaled * units
-        log_p = special.log_softmax(z * theta[0] + theta[1:], axis=1)
-        error = w * (np.exp(log_p) - targets)
-        value = -(w * targets * log_p).sum() + _TOWARD_NO_CLASS_OFFSET * (theta[1:] ** 2).sum() / 2
-        slope = np.append((error * z).sum(), error.sum(0) + _TOWARD_NO_CLASS_OFFSET * theta[1:])
-        return value, slope * units
-
-    start = np.append(1.0, np.zeros(classes)) / units
-    theta = optimize.minimize(loss, start, jac=True, method="L-BFGS-B").x * units
-    return np.full(classes, theta[0]), theta[1:]
+    terms = weights * centred(z) * centred(labels)
+    if terms.sum() < -5 * np.linalg.norm(terms):
+        warnings.warn(
+            "`probabilities` are lower for positive rows than for the others. Calibration never "
+            "reverses a ranking, so its outputs will be flat. Check that they are the positive "
+            "class's, or pass 1 - p.",
+            stacklevel=3,
+        )

@@ -12,18 +12,21 @@ import numpy as np
 
 from keras_eum import _arguments, _backend, _keras_private, utilities
 from keras_eum._backend import Tensor, tf
-from keras_eum._confusion import add
+from keras_eum._confusion import Counts, add
 from keras_eum._gains import Line, Objective
 from keras_eum._online import requests, service
 from keras_eum._online.engine import Engine
 from keras_eum._online.policy import Policy
-from keras_eum._online.state import Layout
+from keras_eum._online.state import Layout, State
 from keras_eum._tasks import Task, check_task, column_count, resolve_task
+from keras_eum._trade_offs import warn_if_gamed
 from keras_eum.layers._recording import Call, is_recording, recorded
 from keras_eum.layers._rule import DecisionRule, break_even, make_rule
 from keras_eum.utilities._lookup import UtilityLike
 
 _BUILDING = threading.RLock()
+# In units of a bound's scale: 0.2 for a floor of 0.9, and 0.04 for a cap of 0.02.
+_FAR_OFF = 2.0
 
 
 @keras.saving.register_keras_serializable(package="keras_eum")
@@ -98,7 +101,7 @@ class OMMA(keras.layers.Layer):
             if isinstance(input_shape, Mapping):
                 raise _no_label_count()
             engine = self._engine(column_count("probabilities", input_shape))
-            _warn_if_gamed(engine.objective)
+            warn_if_gamed(engine.objective)
             initial = engine.layout.initial()
             self._state = self.add_weight(
                 shape=initial.shape,
@@ -186,29 +189,39 @@ class OMMA(keras.layers.Layer):
 
     def get_state(self) -> np.ndarray:
         """All that the layer has learned, as one float64 vector."""
-        self._served()
-        return self._state.numpy()
+        return self._served().vector().numpy()
 
     def set_state(self, state: Any) -> None:
-        """Continues from a state of `get_state` or `merge_states`, if it fits."""
-        if self._service is None:
-            num_labels = Layout.of("state", state)[0].num_labels
-            self._engine(num_labels).layout.accept("state", state)
-            self.build((None, num_labels))
-        self._served().set(self._served().engine.layout.accept("state", state))
+        """Continues from a state of `get_state` or `merge_states`, if it fits.
+
+        Under a `Constrained` utility, the state must have been counted for the same bounds.
+        """
+        self._restore(state, warn=True)
 
     def reset_state(self) -> None:
         """Forgets every row."""
         if self._service is not None:
             self._service.set(self._service.engine.layout.initial())
 
+    def save_own_variables(self, store: Any) -> None:
+        if self._service is not None:
+            store["0"] = self.get_state()
+
     def load_own_variables(self, store: Any) -> None:
         if "0" in store.keys():  # noqa: SIM118 (not a dict)
-            self.set_state(np.asarray(store["0"]))
+            self._restore(np.asarray(store["0"]), warn=False)
 
     def get_config(self) -> dict[str, Any]:
         base = {"name": self.name, "trainable": self.trainable}
         return {**base, "utility": self.utility._serialize(), **self._options()}
+
+    def _restore(self, state: Any, *, warn: bool) -> None:
+        engine = self._engine(self.num_labels or Layout.of("state", state)[0].num_labels)
+        vector = engine.layout.adopt("state", engine.layout.accept("state", state)).numpy()
+        if warn and not engine.layout.is_marked(vector):
+            _warn_if_far_off(engine.objective, engine.layout.unpack(vector))
+        self.build((None, engine.objective.num_labels))
+        self._served().set(vector)
 
     def _options(self) -> dict[str, Any]:
         names = ["task", "top_k", "from_logits", "ignore_class", "smoothing", "stateful"]
@@ -266,7 +279,8 @@ class OMMA(keras.layers.Layer):
     def _change(
         self, key: Any, operation: service.Operation, request: requests.Request, mask: Tensor | None
     ) -> dict[str, Tensor]:
-        if (replicas := _backend.replica_count()) > 1:
+        replicas = _backend.replica_count()
+        if replicas > 1:
             raise ValueError(
                 f"OMMA decides rows in order, so its state cannot change on {replicas} replicas "
                 "at once. Predict with stateful=False, then call `decide` on the gathered rows."
@@ -274,6 +288,9 @@ class OMMA(keras.layers.Layer):
         if tf.executing_eagerly():
             return self._served().run(key, operation, request, mask)
         return self._served().apply(operation, request, mask)
+
+    def _labelled(self) -> tuple[Objective, Counts]:
+        return self._served().engine.objective, self._served().state().labelled
 
     def _line(self) -> tuple[Line, np.ndarray | None]:
         state, policy = self._served().state(), self._served().engine.policy
@@ -297,18 +314,13 @@ def _no_label_count() -> ValueError:
     return ValueError("Candidates do not show how many labels there are. Pass `num_labels=`.")
 
 
-def _warn_if_gamed(objective: Objective) -> None:
-    name = objective.utility.name
-    if (
-        name.startswith("recall")
-        and objective.budget is None
-        and not (objective.task == "binary" and "_" in name)
-    ):
-        problem = "predicting every label maximizes it. Set `top_k`, or"
-    elif name == "precision_macro" and objective.utility._built_in and objective.task != "binary":
-        problem = "it rewards predicting most labels almost never. Use F1, or"
-    else:
+def _warn_if_far_off(objective: Objective, state: State) -> None:
+    """A state of release 0.1.0 does not name its goal, so only its counts can give it away."""
+    if objective.constrained is None or state.clock < 100:
         return
-    warnings.warn(
-        f"utility={name!r} is easily gamed: {problem} add a floor with `Constrained`.", stacklevel=2
-    )
+    if np.max(objective.violations(add(state.labelled, state.pending))) > _FAR_OFF:
+        warnings.warn(
+            "The rows in `state` break this layer's bounds by far, and the layer will make up for "
+            "them first. If they were counted for another goal, call `reset_state`.",
+            stacklevel=4,
+        )

@@ -8,13 +8,13 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
+from scipy import special
 
 from keras_eum._backend import Tensor
 from keras_eum._gains import Line, budget_of, select
-from keras_eum._tasks import Task, read_probabilities, shift_logits
+from keras_eum._tasks import Task, read_outputs, read_probabilities, shift_logits
+from keras_eum.layers import _picks
 from keras_eum.layers._recording import Call, recorded
-
-_PRIME = 8191
 
 
 @keras.saving.register_keras_serializable(package="keras_eum")
@@ -23,8 +23,8 @@ class DecisionRule(keras.layers.Layer):
 
     Get one from `OMMA.freeze`, `decisions.tune_thresholds` or `decisions.frank_wolfe`.
 
-    A mixture of rules picks one for each row from a hash of its probabilities, so equal
-    rows always get equal decisions.
+    A mixture of rules picks one for each row from its probabilities, so equal rows always get
+    equal decisions, and rows that differ by rounding nearly always do.
     """
 
     def __init__(self, **config: Any) -> None:
@@ -39,6 +39,8 @@ class DecisionRule(keras.layers.Layer):
         self.top_k, self.from_logits = stored["top_k"], stored["from_logits"]
         self._num_rules, self._full_matrix = stored["num_rules"], stored["full_matrix"]
         self._shifted = stored["shifted"]
+        # Release 0.1.0 stored neither.
+        self._on_logits, self._turns = stored.get("on_logits", False), stored.get("turns")
         self._budget = budget_of(self.task, self.num_labels, self.top_k)
         self.supports_masking = True
         num_rules, num_labels, full_matrix = self._num_rules, self.num_labels, self._full_matrix
@@ -56,6 +58,8 @@ class DecisionRule(keras.layers.Layer):
                 "This rule has no thresholds: it ranks each row's labels, or mixes several "
                 "rules. Call it on probabilities to see its decisions."
             )
+        if self._on_logits:
+            return special.expit(-self._offsets.numpy()[0].astype("float64"))
         return break_even(Line(self._slopes.numpy()[0], self._offsets.numpy()[0]))
 
     def compute_output_shape(self, input_shape: Any) -> Any:
@@ -67,19 +71,8 @@ class DecisionRule(keras.layers.Layer):
                 "A DecisionRule takes a probability for every label. Received: a dict of "
                 "candidates. Scatter them into columns, or call the OMMA layer itself."
             )
-        p, valid = read_probabilities(
-            "inputs", inputs, self.task, self.num_labels, from_logits=self.from_logits
-        )
-        slopes, offsets = self._slopes[0], self._offsets[0]
-        if self._num_rules > 1:
-            picks = ops.sum(ops.cast(_hash(p)[:, None] >= ops.cumsum(self._mixture), "int32"), -1)
-            picks = ops.minimum(picks, self._num_rules - 1)
-            slopes, offsets = ops.take(self._slopes, picks, 0), ops.take(self._offsets, picks, 0)
-        if self._shifted:
-            p = shift_logits(p, self._shift, self.task)
-        decisions = select(
-            Line(slopes, None if self._full_matrix else offsets).gains(p), self._budget
-        )
+        gains, valid = self._gains(inputs)
+        decisions = select(gains, self._budget)
         decisions = ops.reshape(ops.where(valid, decisions, float("nan")), ops.shape(inputs))
         return recorded(Call(self, inputs, None, decisions))
 
@@ -92,8 +85,34 @@ class DecisionRule(keras.layers.Layer):
             "num_rules": self._num_rules,
             "full_matrix": self._full_matrix,
             "shifted": self._shifted,
+            "on_logits": self._on_logits,
+            "turns": self._turns,
         }
         return {**super().get_config(), "stored": stored}
+
+    def _gains(self, inputs: Any) -> tuple[Tensor, Tensor]:
+        """What predicting each label is worth, `(n, m)`, and which rows are valid."""
+        if self._on_logits:
+            logits, valid = read_outputs("inputs", inputs, self.num_labels, from_logits=True)
+            return logits + self._offsets[0], valid
+        p, valid = read_probabilities(
+            "inputs", inputs, self.task, self.num_labels, from_logits=self.from_logits
+        )
+        shifted = shift_logits(p, self._shift, self.task) if self._shifted else p
+        if self._num_rules == 1:
+            offset = None if self._full_matrix else self._offsets[0]
+            return Line(self._slopes[0], offset).gains(shifted), valid
+        picks = _picks.pick(p, self._mixture, self._turns)
+        if not self._full_matrix:
+            slopes, offsets = ops.take(self._slopes, picks, 0), ops.take(self._offsets, picks, 0)
+            return Line(slopes, offsets).gains(shifted), valid
+
+        # One rule at a time: a matrix for each row would take rows x classes x classes.
+        def with_rule(index: Tensor, gains: Tensor) -> Tensor:
+            own = ops.matmul(shifted, ops.take(self._slopes, index, axis=0))
+            return ops.where(picks[:, None] == index, own, gains)
+
+        return ops.fori_loop(0, self._num_rules, with_rule, ops.zeros_like(p)), valid
 
     def _constant(self, name: str, shape: tuple[int, ...]) -> Any:
         return self.add_weight(shape=shape, initializer="zeros", trainable=False, name=name)
@@ -107,14 +126,23 @@ def make_rule(
     mixture: Any = (1.0,),
     shift: np.ndarray | None = None,
     from_logits: bool = False,
+    on_logits: bool = False,
+    turns: float | None = None,
 ) -> DecisionRule:
-    """A rule from float64 lines, on probabilities whose logits `shift` is added to."""
+    """A rule from float64 lines, on probabilities whose logits `shift` is added to.
+
+    With `on_logits`, it is one line of slope 1 on the logits themselves.
+    """
     num_labels = lines[0].slope.shape[-1]
     full_matrix = lines[0].offset is None
     alone = budget_of(task, num_labels, top_k) is None
-    stored = [_as_threshold(line, shift) if alone else _rescaled(line) for line in lines]
+    if on_logits:
+        stored = [Line(line.slope, -_rounded_up(-np.asarray(line.offset))) for line in lines]
+    else:
+        stored = [_as_threshold(line, shift) if alone else _rescaled(line) for line in lines]
     sizes = {"num_labels": num_labels, "num_rules": len(lines), "full_matrix": full_matrix}
-    inputs = {"from_logits": from_logits, "shifted": shift is not None and not alone}
+    inputs = {"from_logits": from_logits or on_logits, "on_logits": on_logits, "turns": turns}
+    inputs["shifted"] = shift is not None and not alone
     rule = DecisionRule(stored={"task": task, "top_k": top_k, **sizes, **inputs})
     slopes, offsets = (np.stack(part) for part in zip(*stored, strict=True))
     weights = [slopes, offsets, mixture, np.zeros(num_labels) if shift is None else shift]
@@ -138,11 +166,14 @@ def break_even(line: Line, shift: np.ndarray | None = None) -> np.ndarray:
 def _as_threshold(line: Line, shift: np.ndarray | None) -> Line:
     """`±(p - t)`, with `t` rounded so that no float32 probability changes sides."""
     sign = np.where(np.asarray(line.slope) < 0, -1.0, 1.0)
-    level = sign * break_even(line, shift)
+    return Line(sign, -_rounded_up(sign * break_even(line, shift)))
+
+
+def _rounded_up(level: np.ndarray) -> np.ndarray:
     rounded = level.astype("float32")
     rounded = np.where(rounded < level, np.nextafter(rounded, np.float32(np.inf)), rounded)
-    # Processors flush subnormal numbers to zero, which would let p = 0 through.
-    return Line(sign, -np.where(level > 0, np.maximum(rounded, np.finfo("float32").tiny), rounded))
+    # Processors flush subnormal numbers to zero, which would let 0 through.
+    return np.where(level > 0, np.maximum(rounded, np.finfo("float32").tiny), rounded)
 
 
 def _rescaled(line: Line) -> Line:
@@ -150,11 +181,3 @@ def _rescaled(line: Line) -> Line:
     offset = np.zeros(slope.shape[-1]) if line.offset is None else np.asarray(line.offset)
     scale = max(np.abs(slope).max(), np.abs(offset).max()) or 1.0
     return Line(slope / scale, offset / scale)
-
-
-def _hash(probabilities: Tensor) -> Tensor:
-    """A number in [0, 1) for each row, in integers so that every device agrees."""
-    digits = ops.cast(probabilities * 2.0**30, "int32") % _PRIME
-    salts = np.arange(1, probabilities.shape[-1] + 1) ** 2 * 2654435761 % (_PRIME - 1) + 1
-    mixed = ops.sum(digits * salts.astype("int32") % _PRIME, axis=-1) % _PRIME
-    return ops.cast(mixed, "float32") / _PRIME

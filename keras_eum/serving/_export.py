@@ -9,14 +9,14 @@ from typing import Any
 import keras
 
 from keras_eum import _arguments
-from keras_eum._backend import Tensor, require_tensorflow, tf
+from keras_eum._backend import Tensor, after, require_tensorflow, tf
 from keras_eum._online import service
 from keras_eum._online.requests import Request
 from keras_eum._online.state import State
 from keras_eum._tasks import read_probabilities, resolve_task
 from keras_eum.layers import OMMA
 from keras_eum.layers._recording import recording
-from keras_eum.serving import _inputs
+from keras_eum.serving import _gaps, _inputs
 
 Named = dict[str, Tensor]
 # What `decide` may return, and `feedback` then takes.
@@ -89,6 +89,12 @@ class _Export:
         self.serving_default = _signature(self.forward, self.specs)
 
     def forward(self, inputs: Named) -> Named:
+        """No output is ready before all are, so that no part can fail once rows are counted."""
+        features = {name: inputs[name] for name in self.specs}
+        outputs = self._outputs(features)
+        return after([*_gaps.checks(features), *outputs.values()], outputs)
+
+    def _outputs(self, inputs: Named) -> Named:
         outputs = tf.nest.map_structure(lambda spec: inputs[spec.name], self._structure)
         with recording() as calls:
             for stage in _inputs.stages(self._model):
@@ -154,9 +160,7 @@ class _Adapting:
             "feedback": _signature(
                 self._feedback, {"labels": self._labels_spec(echoed), **echoed, **carried}
             ),
-            "get_state": _signature(
-                lambda _: {"state": self._engine.layout.pack(self._service.state())}, {}
-            ),
+            "get_state": _signature(lambda _: {"state": self._service.vector()}, {}),
             "set_state": _signature(lambda given: self._overwrite(given["state"]), state),
             "reset": _signature(lambda _: self._overwrite(tf.constant(self._exported)), {}),
         }
@@ -179,8 +183,8 @@ class _Adapting:
 
     def _feedback(self, inputs: Named) -> Named:
         def feedback(state: State, request: Request, mask: Tensor | None) -> tuple[Named, State]:
-            _, after = service.feeding_back(self._engine)(state, request, mask)
-            return {"utility": self._engine.utility(after)}, after
+            _, new = service.feeding_back(self._engine)(state, request, mask)
+            return {"utility": self._engine.utility(new)}, new
 
         request = {k: v for k, v in inputs.items() if k not in ("labels", "state", "mask")}
         return self._apply(
@@ -193,10 +197,10 @@ class _Adapting:
         if not self._external:
             return self._service.apply(operation, request, mask)
         layout = self._engine.layout
-        outputs, after = operation(layout.unpack(inputs["state"], "state"), request, mask)
-        return {**outputs, "state": layout.pack(after)}
+        vector = layout.adopt("state", inputs["state"])
+        outputs, new = operation(layout.unpack(vector), request, mask)
+        return {**outputs, "state": layout.pack(new, vector)}
 
     def _overwrite(self, vector: Tensor) -> Named:
-        layout = self._engine.layout
-        vector = layout.pack(layout.unpack(vector, "state"))
+        vector = self._engine.layout.adopt("state", vector)
         return {"state": vector if self._external else self._service.overwrite(vector)}

@@ -14,7 +14,8 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from keras_eum import _arguments, _keras_private, decisions, utilities
+from keras_eum import _arguments, _keras_private, decisions
+from keras_eum._arrays import warn_if_misaligned
 from keras_eum._backend import require_tensorflow
 from keras_eum._confusion import count
 from keras_eum._gains import Objective, select
@@ -23,12 +24,20 @@ from keras_eum.data import stratified_batches
 from keras_eum.data._batches import check_weights
 from keras_eum.layers import Calibration
 from keras_eum.losses import UtilityLoss
-from keras_eum.sklearn import _training
-from keras_eum.sklearn._scoring import dense, positive_class, utility_score
+from keras_eum.sklearn import _scaling, _training
+from keras_eum.sklearn._scoring import (
+    dense,
+    numbered,
+    positive_class,
+    scored_classes,
+    utility_score,
+)
 from keras_eum.utilities._lookup import UtilityLike
 
 _EPOCH_STEPS = (30, 1000)
 _FEWEST_ROWS_FOR_XLA = 1000
+_FLOATS = [np.float64, np.float32]
+_TIE = 1e-45
 
 
 class EUMClassifier(ClassifierMixin, BaseEstimator):
@@ -128,15 +137,35 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
             return p
         return np.hstack([1 - p, p] if self._positive == 1 else [p, 1 - p])
 
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Scores that give `predict`: positive for `classes_[1]` or a label, highest for a class.
+
+        scikit-learn's wrappers, such as `OneVsRestClassifier`, decide by these.
+        """
+        x = self._features(X)
+        network, calibration, rule = self.model_.layers
+        gains = rule._gains(calibration(_training.outputs_of(network, x)))[0]
+        chosen, gains = np.asarray(select(gains, rule._budget)) == 1, np.asarray(gains, "float64")
+        if self._task == "multiclass":
+            return gains
+        if rule._budget is not None:
+            gains -= np.where(chosen, gains, np.inf).min(axis=1, keepdims=True)
+        # A tie is decided, so it must not read as zero.
+        margins = np.where(chosen, np.maximum(gains, _TIE), np.minimum(gains, -_TIE))
+        return margins[:, 0] * (2 * self._positive - 1) if self._task == "binary" else margins
+
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The utility of `predict` on these rows."""
+        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight)
         predicted = self.predict(X)
         return utility_score(
             y,
             predicted,
             utility=self.utility,
             pos_label=self.classes_[self._positive] if self._task == "binary" else None,
-            classes=self._scored_classes(y),
+            classes=scored_classes(self.utility, self.classes_, y)
+            if self._task == "multiclass"
+            else self.classes_,
             sample_weight=sample_weight,
         )
 
@@ -148,15 +177,8 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
 
     def _features(self, X: Any) -> Any:
         check_is_fitted(self)
-        return validate_data(self, X, accept_sparse="csr", dtype="float32", reset=False)
-
-    def _scored_classes(self, y: Any) -> np.ndarray:
-        """A class that training never saw counts as missed, where the utility allows it."""
-        if self._task != "multiclass" or utilities.get(self.utility)._needs_matrix(
-            len(self.classes_)
-        ):
-            return self.classes_
-        return np.union1d(self.classes_, y)
+        dtype = self.model_.inputs[0].dtype
+        return validate_data(self, X, accept_sparse="csr", dtype=dtype, reset=False)
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
         require_tensorflow("EUMClassifier")
@@ -167,7 +189,8 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         fraction = _arguments.number(
             "validation_fraction", self.validation_fraction, above=0, below=1
         )
-        x, y = validate_data(self, X, y, accept_sparse="csr", dtype="float32", multi_output=True)
+        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight)
+        x, y = validate_data(self, X, y, accept_sparse="csr", dtype=_FLOATS, multi_output=True)
         y = dense(y)
         weights = (
             np.ones(len(y)) if sample_weight is None else check_weights(sample_weight, y.shape[:1])
@@ -177,6 +200,8 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         if not weights.all():
             x, y, weights = x[weights > 0], y[weights > 0], weights[weights > 0]
         y, objective = self._encode(y)
+
+        x, standardize, dtype = _scaling.prepared(x, rescale=self.model is None)
 
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         train, validation = (
@@ -193,11 +218,14 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         options: dict[str, Any] = {"task": self._task, "sample_weight": weights}
         if self.top_k or objective.full_matrix:
             rule = decisions.frank_wolfe(
-                self.utility, y, calibration(outputs), top_k=self.top_k, **options
+                objective.utility, y, calibration(outputs), top_k=self.top_k, **options
             )
         else:
-            rule = decisions.tune_thresholds(self.utility, y, calibration(outputs), **options)
-        features = keras.Input((x.shape[1],), name="features")
+            rule = decisions.tune_thresholds(objective.utility, y, calibration(outputs), **options)
+        if standardize is not None:
+            raw = keras.Input((x.shape[1],), dtype=dtype, name="features")
+            network = keras.Sequential([raw, standardize, *network.layers], name="network")
+        features = keras.Input((x.shape[1],), dtype=dtype, name="features")
         self.model_ = keras.Sequential([features, network, calibration, rule])
 
     def _encode(self, y: np.ndarray) -> tuple[np.ndarray, Objective]:
@@ -212,6 +240,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
                     f"`y` has only one class, {self.classes_.tolist()}. Pass at least two."
                 )
             task = "binary" if len(self.classes_) == 2 else "multiclass"
+        positive = None
         if task == "binary":
             positive = positive_class(self.utility, self.classes_, self.pos_label)
             self._positive = self.classes_.tolist().index(positive)
@@ -227,7 +256,9 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
             )
         self._task = task
         columns = 1 if task == "binary" else len(self.classes_)
-        return y.astype("int32"), Objective(utilities.get(self.utility), task, columns, top_k)
+        return y.astype("int32"), Objective(
+            numbered(self.utility, self.classes_, positive), task, columns, top_k
+        )
 
     def _network(self, x: Any, columns: int) -> tuple[keras.Model, bool]:
         if self.model is None:
@@ -269,7 +300,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         trainer = keras.Sequential([keras.Input((x.shape[1],)), network])
         trainer.compile(
             keras.optimizers.AdamW(self.learning_rate, weight_decay=self.weight_decay),
-            loss=UtilityLoss(self.utility, task=self._task, from_logits=from_logits),
+            loss=UtilityLoss(objective.utility, task=self._task, from_logits=from_logits),
             jit_compile=len(y) >= _FEWEST_ROWS_FOR_XLA,
             steps_per_execution=_EPOCH_STEPS[0],
         )

@@ -11,9 +11,11 @@ from sklearn.utils.multiclass import type_of_target, unique_labels
 from sklearn.utils.validation import column_or_1d
 
 from keras_eum import utilities
+from keras_eum._arrays import warn_if_misaligned
 from keras_eum._confusion import count
 from keras_eum._gains import Objective
 from keras_eum._tasks import Task, read_rows
+from keras_eum.utilities import Utility
 from keras_eum.utilities._lookup import UtilityLike
 
 
@@ -24,14 +26,44 @@ def make_scorer(utility: UtilityLike, *, pos_label: Any = None, labels: Any = No
         utility: A name, a `Utility`, or a function of a `Confusion`.
         pos_label: The positive class of a binary task. Needed unless the labels are 0 and
             1 or -1 and 1, or the utility treats both classes alike.
-        labels: All classes, in the order that a cost matrix has them. Otherwise those
-            that occur, sorted. Of two, the second is the positive one.
+        labels: All classes, in the order that a cost matrix has them. Otherwise the
+            estimator's, and any others that occur. Of two, the second is the positive one.
     """
     utilities.get(utility)
     if pos_label is None and labels is not None and len(labels) == 2:
         pos_label = labels[1]
     chosen = {} if pos_label is None else {"pos_label": pos_label}
-    return metrics.make_scorer(utility_score, utility=utility, classes=labels, **chosen)
+    if labels is not None:
+        return metrics.make_scorer(utility_score, utility=utility, classes=labels, **chosen)
+    return _OnTheEstimatorsClasses(utility_score, 1, {"utility": utility, **chosen}, "predict")
+
+
+# Threshold tuning takes a scorer apart, so it must be of scikit-learn's own, private class.
+_Scorer: Any = type(metrics.make_scorer(metrics.accuracy_score))
+
+
+class _OnTheEstimatorsClasses(_Scorer):
+    """A fold may lack a class, which must change neither the task nor a cost matrix's order."""
+
+    def _score(self, method_caller: Any, estimator: Any, X: Any, y_true: Any, **kwargs: Any) -> Any:
+        known = getattr(estimator, "classes_", None)
+        if known is not None and type_of_target(y_true) != "multilabel-indicator":
+            kwargs["classes"] = scored_classes(self._kwargs["utility"], known, y_true)
+        return super()._score(method_caller, estimator, X, y_true, **kwargs)
+
+
+def scored_classes(utility: UtilityLike, known: np.ndarray, y: Any) -> np.ndarray:
+    """A class that training never saw counts as missed, where the utility allows it."""
+    every = np.union1d(known, y)
+    return known if len(known) > 2 and utilities.get(utility)._needs_matrix(len(known)) else every
+
+
+def numbered(utility: UtilityLike, classes: Any, positive: Any = None) -> Utility:
+    """The utility with any `labels=` turned from classes into the outputs' columns."""
+    listed = np.asarray(classes).tolist()
+    if positive is not None:
+        listed = [next((one for one in listed if one != positive), None), positive]
+    return utilities.get(utility)._numbered(listed)
 
 
 def utility_score(
@@ -44,6 +76,7 @@ def utility_score(
     sample_weight: Any = None,
 ) -> float:
     task: Task = "multilabel"
+    warn_if_misaligned(y_true=y_true, y_pred=y_pred, sample_weight=sample_weight)
     if type_of_target(y_true) != "multilabel-indicator":
         y_true, y_pred = column_or_1d(y_true), column_or_1d(y_pred)
         classes = unique_labels(y_true, y_pred) if classes is None else np.asarray(classes)
@@ -56,6 +89,7 @@ def utility_score(
             y_true, y_pred = y_true == pos_label, y_pred == pos_label
         else:
             y_true, y_pred = class_flags(y_true, classes), class_flags(y_pred, classes)
+        utility = numbered(utility, classes, pos_label if task == "binary" else None)
     rows = read_rows(y_true, y_pred, sample_weight, task=task, dtype="float64")
     objective = Objective(utilities.get(utility), task, rows.num_labels)
     counts = count(rows.labels, rows.outputs, rows.weights, full_matrix=objective.full_matrix)
@@ -80,15 +114,16 @@ def positive_class(utility: UtilityLike, classes: np.ndarray, pos_label: Any) ->
         return pos_label
     if set(listed) <= {0, 1} or set(listed) <= {-1, 1}:
         return 1
-    resolved = utilities.get(utility)
+    cells = {"tp": [0.1], "fp": [0.05], "fn": [0.25], "tn": [0.6]}
+    swapped = dict(zip(cells, reversed(cells.values()), strict=True))
     one_way, other_way = (
-        float(resolved(utilities.Confusion(tp=[tp], fp=[fp], fn=[fn], tn=[tn], task="binary")))
-        for tp, fp, fn, tn in ((0.1, 0.05, 0.25, 0.6), (0.6, 0.25, 0.05, 0.1))
+        float(numbered(utility, classes, positive)(utilities.Confusion(**counts, task="binary")))
+        for positive, counts in ((listed[-1], cells), (listed[0], swapped))
     )
     if not np.isclose(one_way, other_way):
         raise ValueError(
-            f"utility={resolved.name!r} depends on which class is positive. Received: "
-            f"pos_label=None, with the classes {listed}. Pass one of them as `pos_label`."
+            f"utility={utilities.get(utility).name!r} depends on which class is positive. "
+            f"Received: pos_label=None, with the classes {listed}. Pass one as `pos_label`."
         )
     return listed[-1]
 

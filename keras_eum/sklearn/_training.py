@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ from keras_eum.sklearn._scoring import dense
 
 _PREDICTED_ENTRIES = 2**22
 _FEWEST_VALIDATION_ROWS = 10
+_FEWEST_POSITIVES = 5
 
 
 @contextmanager
@@ -74,8 +76,27 @@ def split_rows(y: np.ndarray, fraction: float, seed: int) -> tuple[np.ndarray, n
     if len(validation) < _FEWEST_VALIDATION_ROWS or (
         y.ndim == 1 and len(np.unique(y[validation])) < 2
     ):
+        warnings.warn(
+            f"`y` has too few rows to set some aside: {len(y)}, and {_rarest(y)} of its rarest "
+            "class. The same rows train and tune the rule, so `validation_scores_` and any bound "
+            "will not hold on new rows. Collect more, or raise `validation_fraction`.",
+            stacklevel=4,
+        )
         return np.arange(len(y)), np.arange(len(y))
+    second_commonest = (
+        np.sort(np.bincount(y[validation]))[-2] if y.ndim == 1 else y[validation].sum()
+    )
+    if second_commonest < _FEWEST_POSITIVES:
+        warnings.warn(
+            f"The rule is tuned on only {second_commonest} positive validation row(s), so it is "
+            "mostly chance. Collect more, or raise `validation_fraction`.",
+            stacklevel=4,
+        )
     return train, validation
+
+
+def _rarest(y: np.ndarray) -> int:
+    return int((np.bincount(y) if y.ndim == 1 else y.sum(axis=0)).min())
 
 
 class KeepBest(keras.callbacks.Callback):

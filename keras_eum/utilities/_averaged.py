@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_eum import _arguments
 from keras_eum._backend import Tensor
-from keras_eum._confusion import Confusion, to_confusion
+from keras_eum._confusion import Confusion, occurs, to_confusion
 from keras_eum._tasks import Task
 from keras_eum.utilities import _formulas
 from keras_eum.utilities._base import Utility
@@ -43,8 +43,11 @@ class Averaged(Utility):
         if self.average == "weighted":
             return _formulas.weighted_mean(values, c.tp + c.fn)
         if c.task == "multiclass":
-            return _formulas.weighted_mean(values, _formulas.occurs(c.tp + c.fp + c.fn))
+            return _formulas.weighted_mean(values, occurs(c.tp + c.fp + c.fn))
         return ops.mean(values, axis=-1)
+
+    def _averages_classes(self) -> bool:
+        return self.average != "binary"
 
     def _check(self, task: Task, num_labels: int, top_k: int | None) -> None:
         if self.average == "binary" and num_labels > (2 if task == "multiclass" else 1):

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import inspect
+import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 from keras import ops
 
-from keras_eum._backend import Tensor, dtype_of
+from keras_eum._backend import Tensor, dtype_of, eagerly
 from keras_eum._confusion import Confusion, Counts, MatrixNotBuilt, to_confusion, to_counts
 from keras_eum._tasks import Task
 
@@ -73,6 +74,7 @@ class Utility:
         except MatrixNotBuilt:
             raise
         except Exception:
+            self._check_shapes(counts, task)
             if dtype == "float32":
                 raise
             # The function may hold float32 tensors, which TensorFlow will not promote.
@@ -86,9 +88,40 @@ class Utility:
             )
         return ops.reshape(value, ())
 
+    def _check_shapes(self, counts: Counts, task: Task) -> None:
+        """While tracing, an array of the wrong shape fails with words about something else."""
+        with eagerly():
+            confusion = to_confusion(tuple(ops.ones(part.shape) for part in counts), task)
+            try:
+                self.compute(confusion)
+            except Exception as error:
+                reason = re.sub(r"{{.*?}} ?| ?\[Op:.*", "", str(error), flags=re.DOTALL)
+                if not re.search("shape|size|dimension|broadcast|out of bounds", reason, re.I):
+                    return
+                m = confusion.tp.shape[-1]
+                side = 2 if task == "binary" else m
+                raise ValueError(
+                    f"`utility` {self.name!r} does not fit the shapes of this {task} task: "
+                    f"`matrix` has shape ({side}, {side}), and `tp`, `fp`, `fn` and `tn` have "
+                    f"({m},). Received: {reason}. Give a cost matrix one row and one column "
+                    "for each class, and a vector of costs one entry for each output."
+                ) from error
+
     def _smooth(self, confusion: Confusion) -> Tensor:
         """The form that prices come from: the value itself, unless it has a kink."""
         return self(confusion)
+
+    def _averages_classes(self) -> bool:
+        """Whether `labels=` can narrow it."""
+        return False
+
+    def _numbered(self, classes: Sequence[Any]) -> Utility:
+        """The same utility, with any `labels=` as places in `classes`."""
+        return self
+
+    def _identity(self) -> str:
+        """Tells goals apart. A user's function may be renamed, so its name is no part of this."""
+        return self.name if self._built_in else "own"
 
     def _check(self, task: Task, num_labels: int, top_k: int | None) -> None:
         """Raises if the utility has no meaning for this task."""

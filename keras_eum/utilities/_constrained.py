@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import copy
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -115,6 +116,18 @@ class Constrained(Utility):
         if self._objective._lowest is None:
             penalty = penalty * _span(self._objective, confusion)
         return self._objective._smooth(confusion) - penalty
+
+    def _numbered(self, classes: Sequence[Any]) -> Utility:
+        numbered = copy.copy(self)
+        numbered._parts = [part._numbered(classes) for part in self._parts]
+        numbered._objective, *bounded = numbered._parts
+        pairs = zip(self._limits, bounded, strict=True)
+        numbered._limits = [limit._replace(utility=utility) for limit, utility in pairs]
+        return numbered
+
+    def _identity(self) -> str:
+        limits = ((one.utility._identity(), one.bound, one.is_floor) for one in self._limits)
+        return repr([self._objective._identity(), *limits])
 
     def _check(self, task: Task, num_labels: int, top_k: int | None) -> None:
         for part in self._parts:

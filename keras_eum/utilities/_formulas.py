@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from keras import ops
 
-from keras_eum._backend import Tensor, dtype_of
-from keras_eum._confusion import NEGLIGIBLE, Confusion, ratio
+from keras_eum._backend import Tensor
+from keras_eum._confusion import Confusion, occurs, ratio
 
 Formula = Callable[[Confusion], Tensor]
 # Of class recalls and a 0/1 mark of the classes that occur, along the last axis.
@@ -15,10 +15,6 @@ RecallMean = Callable[[Tensor, Tensor], Tensor]
 
 _SOFT_MINIMUM_TEMPERATURE = 0.02
 _NO_RECALL = 1e-15
-
-
-def occurs(share: Tensor) -> Tensor:
-    return ops.cast(share > NEGLIGIBLE, dtype_of(share))
 
 
 def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
@@ -86,7 +82,7 @@ def of_both_rates(c: Confusion, mean: RecallMean) -> Tensor:
 
 def _without_zeros(recalls: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
     """Recalls that are safe to divide by, and 1 where no class's recall was zero."""
-    missed = ops.cast(recalls <= _NO_RECALL, dtype_of(recalls))
+    missed = 1 - occurs(recalls, _NO_RECALL)
     alive = (1 - ops.max(missed * present, axis=-1)) * ops.max(present, axis=-1)
     return recalls + missed, alive
 

@@ -16,6 +16,7 @@ from keras_eum._tasks import Task
 from keras_eum.utilities import _formulas as f
 from keras_eum.utilities._averaged import AVERAGES, Averaged, FBeta
 from keras_eum.utilities._base import FunctionUtility, Utility
+from keras_eum.utilities._subset import Subset
 
 UtilityLike = str | Utility | Callable[[Confusion], Tensor]
 
@@ -35,6 +36,9 @@ class _SingleLabel(Utility):
 
     def _smooth(self, confusion: Confusion) -> Tensor:
         return self._smooth_formula(confusion)
+
+    def _averages_classes(self) -> bool:
+        return not self._is_agreement
 
     def _needs_matrix(self, num_labels: int) -> bool:
         return self._formula is f.quadratic_kappa
@@ -96,8 +100,17 @@ def _named_utilities() -> dict[str, Utility]:
 NAMED = _named_utilities()
 
 
-def get(utility: UtilityLike | dict[str, Any]) -> Utility:
-    """The `Utility` for a name, a function of a `Confusion`, or a saved config."""
+def get(utility: UtilityLike | dict[str, Any], labels: Any = None) -> Utility:
+    """The `Utility` for a name, a function of a `Confusion`, or a saved config.
+
+    Args:
+        utility: Any of those.
+        labels: The classes that a built-in average covers, as in scikit-learn: leave out a
+            background class with `get("f1_macro", labels=[1, 2, 3])`. They are column
+            numbers, or for `EUMClassifier` and `make_scorer` the classes themselves.
+    """
+    if labels is not None:
+        return Subset(get(utility), labels)
     found: Any = utility
     if isinstance(found, dict):
         found = keras.saving.deserialize_keras_object(found)

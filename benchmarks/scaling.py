@@ -1,0 +1,81 @@
+"""How the time and memory of the offline rules and of `Calibration` grow with their input."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from scipy import special
+
+import keras_eum as eum
+from benchmarks import timing
+from benchmarks.harness import Benchmark, Record, distinct, table, values
+from keras_eum.decisions import block_coordinate_ascent, frank_wolfe, tune_thresholds
+
+ROWS, CLASSES = 5000, 10
+SIZES = {"usual": (1, 1), "rows": (10, 1), "classes": (1, 10)}
+
+
+def matrix_h_mean(c: Any) -> Any:
+    recalls = keras.ops.diagonal(c.matrix) / keras.ops.sum(c.matrix, axis=1)
+    return 1 / keras.ops.mean(1 / (recalls + 1e-6))
+
+
+CALLS: dict[str, Callable[..., Any]] = {
+    "`tune_thresholds`": lambda y, p, task: tune_thresholds("f1_macro", y, p, task=task)(p),
+    "`frank_wolfe`": lambda y, p, task: frank_wolfe("f1_macro", y, p, task=task, top_k=2)(p),
+    "`frank_wolfe`, full matrix": lambda y, p, task: frank_wolfe(matrix_h_mean, y, p)(p),
+    "`block_coordinate_ascent`": lambda y, p, task: block_coordinate_ascent(
+        "f1_macro", p, task=task
+    ),
+    "`Calibration`": lambda y, p, task: eum.layers.Calibration(task=task).adapt(p, y),
+}
+
+
+def jobs(quick: bool) -> list[Record]:
+    return [
+        {"call": call, "task": task, "size": size}
+        for call in (["`Calibration`"] if quick else CALLS)
+        for task in ("multiclass", "multilabel")[: 1 if quick or "matrix" in call else 2]
+        for size in SIZES
+    ]
+
+
+def rows_of(task: str, rows: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(0)
+    logits = rng.normal(-np.linspace(1, 4, columns), 2, (rows, columns)).astype("float32")
+    if task == "multilabel":
+        return rng.random(logits.shape, "float32") < special.expit(logits), special.expit(logits)
+    p = special.softmax(logits, axis=1)
+    return (rng.random((rows, 1)) > p.cumsum(axis=1)[:, :-1]).sum(axis=1), p
+
+
+def run(call: str, task: str, size: str, quick: bool) -> Record:
+    warnings.simplefilter("ignore")
+    more_rows, more_classes = SIZES[size]
+    CALLS[call](*rows_of(task, 100, 3), task)  # imports, and starts TensorFlow
+    y, p = rows_of(task, ROWS * more_rows // (10 if quick else 1), CLASSES * more_classes)
+    before, started = timing.memory(), time.perf_counter()
+    peak = timing.peak_memory(lambda: CALLS[call](y, p, task))
+    return {"seconds": time.perf_counter() - started, "megabytes": max(1, (peak - before) / 2**20)}
+
+
+def report(records: list[Record], images: Path) -> str:
+    rows = []
+    for call in distinct(records, "call"):
+        for task in dict.fromkeys(values(records, "task", call=call)):
+            row = [call, task]
+            for key, shown in (("seconds", "{:.2f} s"), ("megabytes", "{:.0f} MB")):
+                usual, *larger = values(records, key, call=call, task=task)
+                row += [shown.format(usual), *(f"{one / usual:.1f}" for one in larger)]
+            rows.append(row)
+    growth = ["With 10 × the rows", "With 10 × the classes"]
+    return table(["Call", "Task", "Time", *growth, "Peak memory", *growth], rows)
+
+
+BENCHMARK = Benchmark(jobs, run, report, timed=True)

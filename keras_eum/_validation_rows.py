@@ -1,0 +1,105 @@
+"""The labelled rows that a rule or a calibration is fitted to, as float64 arrays."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_eum import _arguments
+from keras_eum._tasks import LARGEST_LOGIT, Task, check_task, read_rows
+
+_SMALLEST_FLOAT32 = np.finfo("float32").tiny
+
+
+@dataclass(frozen=True)
+class ValidationRows:
+    task: Task
+    labels: np.ndarray
+    outputs: np.ndarray  # rounded to float32, which the fitted layer computes in
+    weights: np.ndarray  # in rows: see `_weight_of_one_row`
+
+
+def read_validation_rows(
+    y_true: Any,
+    outputs: Any,
+    sample_weight: Any,
+    *,
+    task: Task | None,
+    from_logits: bool,
+    ignore_class: int | None,
+) -> ValidationRows:
+    rows = read_rows(
+        y_true,
+        outputs,
+        sample_weight,
+        task=check_task(task),
+        from_logits=from_logits,
+        ignore_class=_arguments.optional_integer("ignore_class", ignore_class),
+        dtype="float64",
+        name="probabilities",
+        whole_rows=True,
+        saturate=True,
+    )
+    labels, exact, weights = map(ops.convert_to_numpy, (rows.labels, rows.outputs, rows.weights))
+    kept = weights.any(axis=1)
+    if not kept.any():
+        raise ValueError("No row has weight. Check `sample_weight` and `ignore_class`.")
+    if not kept.all():
+        labels, exact, weights = labels[kept], exact[kept], weights[kept]
+    exact = exact if from_logits else exact.clip(0, 1)
+    rounded = exact.astype("float32").astype("float64")
+    rounded[abs(rounded) < _SMALLEST_FLOAT32] = 0  # as processors flush them
+    _warn_if_merged(exact, rounded, labels, from_logits)
+    return ValidationRows(rows.task, labels, rounded, weights / _weight_of_one_row(weights, labels))
+
+
+def finite_range(logits: np.ndarray) -> tuple[float, float]:
+    """A little below the lowest finite logit, and above the highest."""
+    finite = logits[abs(logits) < LARGEST_LOGIT]
+    low, high = (finite.min(), finite.max()) if finite.size else (0.0, 0.0)
+    margin = (high - low) / 4 or abs(high) + 1
+    return low - margin, high + margin
+
+
+def _weight_of_one_row(weights: np.ndarray, labels: np.ndarray) -> float:
+    """Priors and smoothing are measured in rows, whatever the unit of the weights.
+
+    Where weights are repeats, that is the least of them. Otherwise it is the mean weight of the
+    lighter classes: negatives that each stand for hundreds make the positives no fewer.
+    """
+    used = weights[weights > 0]
+    repeats = used / used.min()
+    if repeats.max() < 1e6 and np.allclose(repeats, repeats.round(), rtol=0, atol=1e-4):
+        return float(used.min())
+    sides = [(labels * (weights > 0)), (1 - labels) * (weights > 0)]
+    means = [(side * weights).sum(0)[side.any(0)] / side.sum(0)[side.any(0)] for side in sides]
+    return float(min(np.quantile(one, 0.5, method="lower") for one in means if one.size))
+
+
+def _warn_if_merged(
+    exact: np.ndarray, rounded: np.ndarray, labels: np.ndarray, from_logits: bool
+) -> None:
+    """Of ties that float32 makes among rows of both kinds, larger than chance would."""
+    fewest = np.clip(len(labels) // 20, 2, 10)
+    for j in np.flatnonzero((exact != rounded).any(axis=0)):
+        order = np.argsort(exact[:, j])
+        scores, values, flags = exact[order, j], rounded[order, j], labels[order, j]
+        starts = np.flatnonzero(np.diff(values, prepend=-np.inf))
+        sizes, positives = np.diff(starts, append=len(values)), np.add.reduceat(flags, starts)
+        merged = (sizes >= fewest) & (scores[starts] != scores[starts + sizes - 1])
+        merged &= (positives > 0.01 * flags.sum()) & (positives < sizes)
+        if merged.any():
+            worst = np.argmax(np.where(merged, positives, -1))
+            remedy = "Pass logits, such as scipy.special.logit(p), with from_logits=True."
+            warnings.warn(
+                f"`probabilities` has {sizes[worst]} rows, {positives[worst]:.0f} of them "
+                f"positive, that differ in float64 but are all {values[starts[worst]]:g} in "
+                "float32, which the fitted layer computes in. It cannot tell them apart. "
+                + ("Subtract what they have in common first." if from_logits else remedy),
+                stacklevel=4,
+            )
+            return

@@ -1,0 +1,156 @@
+"""The utility at every cut of one label's scores, and ascent on that."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from keras_eum._backend import Tensor, compiled, doubles, tf
+from keras_eum._confusion import Counts, to_confusion, to_shares
+from keras_eum._gains import Objective
+from keras_eum._tasks import LARGEST_LOGIT
+from keras_eum._validation_rows import finite_range
+from keras_eum.decisions import _search
+from keras_eum.utilities import Utility
+
+_SHARED_CUTS = 256
+# Candidate counts for one label, where the utility must be shown all labels for each candidate.
+_MOST_FULL_ENTRIES = 2**17
+
+
+class ProbabilityScale:
+    """Where thresholds lie, and how to average them."""
+
+    lowest, plain, highest = 0.0, 0.5, 2.0
+
+    def between(self, above: np.ndarray, below: np.ndarray) -> np.ndarray:
+        return special.expit(special.logit(np.clip([above, below], 1e-37, 1 - 1e-8)).mean(axis=0))
+
+    def blend(self, own: np.ndarray, shared: np.ndarray, trust: np.ndarray) -> np.ndarray:
+        logits = special.logit(np.clip([own, shared], 1e-30, 1 - 1e-9))
+        return special.expit(trust * logits[0] + (1 - trust) * logits[1])
+
+
+class LogitScale(ProbabilityScale):
+    lowest, plain, highest = -LARGEST_LOGIT, 0.0, 2 * LARGEST_LOGIT
+
+    def __init__(self, logits: np.ndarray) -> None:
+        self._ends = finite_range(logits)
+
+    def between(self, above: np.ndarray, below: np.ndarray) -> np.ndarray:
+        return self.blend(above, below, np.array(0.5))
+
+    def blend(self, own: np.ndarray, shared: np.ndarray, trust: np.ndarray) -> np.ndarray:
+        return trust * np.clip(own, *self._ends) + (1 - trust) * np.clip(shared, *self._ends)
+
+
+def _cuts_of(
+    scores: np.ndarray, labels: np.ndarray, weights: np.ndarray, scale: ProbabilityScale
+) -> tuple[np.ndarray, np.ndarray]:
+    """Every distinct float32 threshold, from high to low, and its four counts `(4, cuts)`."""
+    order = np.argsort(-scores, kind="stable")
+    scores, labels, weights = scores[order], labels[order], weights[order]
+    ends = np.append(np.flatnonzero(np.diff(scores)), len(scores) - 1)
+    tp, fp = (np.append(0, np.cumsum(weights * side)[ends]) for side in (labels, 1 - labels))
+    above, below = np.append(scale.highest / 2, scores[ends]), np.append(scores[ends], scale.lowest)
+    lowest = np.nextafter(below.astype("float32"), np.float32(scale.highest))
+    middle = np.minimum(scale.between(above, below), above).astype("float32")
+    thresholds = np.maximum(middle, lowest).astype("float64")
+    thresholds[-1] = scale.lowest
+    return thresholds, np.stack([tp, fp, tp[-1] - tp, fp[-1] - fp])
+
+
+def _average_of(utility: Utility) -> str | None:
+    return getattr(utility, "average", None) if utility._built_in else None
+
+
+class LabelSweeps:
+    def __init__(
+        self,
+        objective: Objective,
+        scores: np.ndarray,
+        labels: np.ndarray,
+        weights: Any,
+        *,
+        on_logits: bool = False,
+    ) -> None:
+        self._objective, self._pools = objective, (scores, scores[labels >= 0.5])
+        self.scale = LogitScale(scores) if on_logits else ProbabilityScale()
+        columns = zip(scores.T, labels.T, np.broadcast_to(weights, labels.shape).T, strict=True)
+        self._cuts = [_cuts_of(*column, self.scale) for column in columns]
+        self._scores = [np.unique(column) for column in scores.T]
+        m = objective.num_labels
+        self._replaced = compiled(
+            self._with_label_replaced, doubles(4, m), doubles(m), doubles(4, None)
+        )
+        parts = objective.constrained._parts if objective.constrained else [objective.utility]
+        exhaustive = m == 1 or all(map(_average_of, parts))
+        self._room = len(scores) if exhaustive else max(64, _MOST_FULL_ENTRIES // m)
+
+    def shared(self) -> np.ndarray:
+        """The best single threshold for all labels, from a grid."""
+        m, plain = self._objective.num_labels, self.scale.plain
+        if m == 1:
+            return np.array([plain])
+        levels = np.linspace(0, 1, _SHARED_CUTS // 2)
+        quantiles = (np.quantile(pool, levels) for pool in self._pools if pool.size)
+        grid = np.concatenate([[plain, self.scale.highest], *quantiles])
+        values = _search.values_function(self._objective)(self.counts_at_each(grid))
+        return np.full(m, grid[_search.best(values, abs(grid - plain))])
+
+    def counts_at_each(self, shared: np.ndarray) -> np.ndarray:
+        """`(4, thresholds, labels)`, for thresholds that all labels share."""
+        return np.stack([self._counts_at(j, shared) for j in range(len(self._cuts))], axis=-1)
+
+    def ascend(self, start: np.ndarray) -> np.ndarray:
+        thresholds, m = start.copy(), len(start)
+        counts = np.stack([self._counts_at(j, start[j]) for j in range(m)], axis=-1)
+        for _ in range(_search.MOST_ROUNDS):
+            before = counts.copy()
+            for j, (cuts, options) in enumerate(self._cuts):
+                listed = _search.shortlist(abs(cuts - thresholds[j]), self._room)
+                cuts, options = cuts[listed], options[:, listed]
+                fixed = tf.constant(counts), tf.one_hot(j, m, dtype=tf.float64)
+                chunks = np.array_split(
+                    options, 1 + options.size * m // (16 * _search.MOST_ENTRIES), 1
+                )
+                values = np.concatenate([self._replaced(*fixed, tf.constant(c)) for c in chunks])
+                stays = (options == counts[:, j, None]).all(axis=0)
+                best = _search.best(values, np.where(stays, -1, abs(cuts - thresholds[j])))
+                if m == 1 or not stays[best]:
+                    thresholds[j], counts[:, j] = cuts[best], options[:, best]
+            if m == 1 or self._objective.separable or np.array_equal(before, counts):
+                break
+        return thresholds
+
+    def _counts_at(self, label: int, thresholds: Any) -> np.ndarray:
+        scores = self._scores[label]
+        return self._cuts[label][1][:, len(scores) - np.searchsorted(scores, thresholds)]
+
+    def _with_label_replaced(self, counts: Tensor, mark: Tensor, options: Tensor) -> Tensor:
+        """The utility with the marked label's counts replaced by each of `options`."""
+        task, constrained = self._objective.task, self._objective.constrained
+        current = tf.reduce_sum(counts * mark, axis=-1, keepdims=True)
+
+        def value(part: Utility, stacked: Tensor) -> Tensor:
+            cells: Counts = tuple(tf.unstack(stacked))
+            return part(to_confusion(to_shares(cells), task))
+
+        def replaced(part: Utility) -> Tensor:
+            # Built-in averages need not look at the other labels again for each option.
+            average = _average_of(part)
+            if task == "binary" or average is None:
+                return value(part, counts[:, None] * (1 - mark) + options[..., None] * mark)
+            if average == "micro":
+                others = tf.reduce_sum(counts * (1 - mark), axis=-1, keepdims=True)
+                return value(part, (others + options)[..., None])
+            support = counts[0] + counts[2] if average == "weighted" else tf.ones_like(mark)
+            share = tf.math.divide_no_nan(tf.reduce_sum(support * mark), tf.reduce_sum(support))
+            change = value(part, options[..., None]) - value(part, current)
+            return value(part, counts) + share * change
+
+        if constrained:
+            return constrained._rank([replaced(part) for part in constrained._parts])
+        return replaced(self._objective.utility)

@@ -1,0 +1,35 @@
+"""What every search over candidate rules needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from keras_eum._backend import compiled, doubles, tf
+from keras_eum._gains import Objective
+
+MOST_ROUNDS = 20
+MOST_ENTRIES = 2**21  # in one array of candidate counts
+
+
+def best(values: np.ndarray, distance: np.ndarray) -> int:
+    """The best value; among equals, the least move."""
+    values = np.where(np.isnan(values), -np.inf, values)
+    top = values.max()
+    return int(np.argmin(np.where(values >= top - 1e-13 * abs(top), distance, np.inf)))
+
+
+def shortlist(distance: np.ndarray, room: int) -> np.ndarray:
+    """The places of the `room` nearest candidates, and of an even spread of as many."""
+    if len(distance) <= 2 * room:
+        return np.arange(len(distance))
+    nearest = np.argpartition(distance, room)[:room]
+    return np.union1d(nearest, np.linspace(0, len(distance) - 1, room).astype(int))
+
+
+def values_function(objective: Objective) -> Callable[[np.ndarray], np.ndarray]:
+    """From stacked counts with an axis of candidates second, to their values."""
+    parts, *shape = objective.counts_shape
+    values = compiled(lambda c: objective.value(tuple(tf.unstack(c))), doubles(parts, None, *shape))
+    return lambda counts: values(tf.constant(counts)).numpy()
