@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +33,16 @@ def numba_loop(p: np.ndarray, y: np.ndarray) -> np.ndarray:
     return decisions
 
 
+def f1(tp: Any, fp: Any, fn: Any, tn: Any) -> Any:
+    return 2 * tp / (2 * tp + fp + fn)
+
+
+def g_mean(tp: Any, fp: Any, fn: Any, tn: Any) -> Any:
+    return tf.sqrt(tp / (tp + fn) * tn / (tn + fp))
+
+
 @tf.function
-def graph_loop(probabilities: Any) -> Any:
+def graph_loop(probabilities: Any, formula: Any = f1) -> Any:
     """The plain way: one row at a time, with the gradient from a tape."""
 
     def decide(carried: Any, p: Any) -> Any:
@@ -41,8 +50,8 @@ def graph_loop(probabilities: Any) -> Any:
         with tf.GradientTape() as tape:
             tape.watch(counts)
             tp, fp, fn, tn = counts
-            f1 = tf.reduce_mean(2 * tp / (2 * tp + fp + fn))
-        g_tp, g_fp, g_fn, g_tn = tape.gradient(f1, counts, unconnected_gradients="zero")
+            utility = tf.reduce_mean(formula(tp, fp, fn, tn))
+        g_tp, g_fp, g_fn, g_tn = tape.gradient(utility, counts, unconnected_gradients="zero")
         d = tf.cast((g_tp - g_fp - g_fn + g_tn) * p + g_fp - g_tn >= 0, tf.float64)
         return (tp + p * d, fp + (1 - p) * d, fn + p * (1 - d), tn + (1 - p) * (1 - d)), d
 
@@ -50,24 +59,39 @@ def graph_loop(probabilities: Any) -> Any:
     return tf.scan(decide, p, ((tf.zeros_like(p[0]) + 0.3,) * 4, p[0]))[1]
 
 
+def exported(omma: eum.layers.OMMA, request: Any) -> Callable[[], Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        eum.export_saved_model(omma, folder)
+        served = tf.saved_model.load(folder)
+
+    def serve() -> Any:
+        served.signatures["reset"]()
+        return served.signatures["decide"](probabilities=request)["decisions"]
+
+    return serve
+
+
+def tied(quick: bool) -> Record:
+    request = tf.fill([1000 if quick else 10_000, 1], 0.1)
+    serve = exported(eum.layers.OMMA("g_mean", num_labels=1), request)
+    took = timing.seconds({"served": serve, "graph": lambda: graph_loop(request, g_mean)}, 15)
+    return {
+        "tied": [f"{len(request) / took['served']:,.0f}", f"{took['graph'] / took['served']:.2f}"]
+    }
+
+
 def dense(labels: int, quick: bool) -> Record:
     rng, rows = np.random.default_rng(0), ROWS[labels] // (20 if quick else 1)
     p = special.expit(rng.normal(-3, 2, (rows, labels))).astype("float32")
     y = (rng.random(p.shape) < p).astype("float32")
     omma = eum.layers.OMMA("f1_macro", task="multilabel", num_labels=labels)
-    with tempfile.TemporaryDirectory() as folder:
-        eum.export_saved_model(omma, folder)
-        served = tf.saved_model.load(folder)
     p_tensor, y_tensor, few = tf.constant(p), tf.constant(y), min(rows, 20_000)
     request = p_tensor[:few]
+    serve = exported(omma, request)
 
     def replay() -> Any:
         omma.reset_state()
         return omma.replay(p_tensor, y_tensor)
-
-    def serve() -> Any:
-        served.signatures["reset"]()
-        return served.signatures["decide"](probabilities=request)["decisions"]
 
     np.testing.assert_array_equal(replay(), numba_loop(p, y))
     np.testing.assert_array_equal(serve(), graph_loop(request))
@@ -144,13 +168,15 @@ def report(records: list[Record], images: Path) -> str:
         "Over the dense path",
         "Peak memory, whole stream over a tenth",
     ]
-    tables = table(header, values(records, "dense")), table(sparse, values(records, "candidates"))
-    return "\n\n".join(tables)
+    ties = ["A G-mean export on equal probabilities, rows a second", "Over a plain graph loop"]
+    tables = {"dense": header, "tied": ties, "candidates": sparse}
+    return "\n\n".join(table(columns, values(records, key)) for key, columns in tables.items())
 
 
+OTHERS = {"tied": tied, "candidates": candidates}
 BENCHMARK = Benchmark(
-    lambda quick: [{"labels": labels} for labels in (*ROWS, None)],
-    lambda labels, quick: candidates(quick) if labels is None else dense(labels, quick),
+    lambda quick: [{"labels": labels} for labels in (*ROWS, *OTHERS)],
+    lambda labels, quick: dense(labels, quick) if labels in ROWS else OTHERS[labels](quick),
     report,
     timed=True,
 )

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,11 @@ from scipy import special
 
 import keras_eum as eum
 from benchmarks import timing
-from benchmarks.harness import Benchmark, Record, distinct, table, values
+from benchmarks.harness import Benchmark, Record, table
 from keras_eum.decisions import block_coordinate_ascent, frank_wolfe, tune_thresholds
 
 ROWS, CLASSES = 5000, 10
-SIZES = {"usual": (1, 1), "rows": (10, 1), "classes": (1, 10)}
+GROWTHS = (1, 1), (10, 1), (1, 10)
 
 
 def matrix_h_mean(c: Any) -> Any:
@@ -39,10 +39,9 @@ CALLS: dict[str, Callable[..., Any]] = {
 
 def jobs(quick: bool) -> list[Record]:
     return [
-        {"call": call, "task": task, "size": size}
+        {"call": call, "task": task}
         for call in (["`Calibration`"] if quick else CALLS)
         for task in ("multiclass", "multilabel")[: 1 if quick or "matrix" in call else 2]
-        for size in SIZES
     ]
 
 
@@ -55,25 +54,26 @@ def rows_of(task: str, rows: int, columns: int) -> tuple[np.ndarray, np.ndarray]
     return (rng.random((rows, 1)) > p.cumsum(axis=1)[:, :-1]).sum(axis=1), p
 
 
-def run(call: str, task: str, size: str, quick: bool) -> Record:
+def run(call: str, task: str, quick: bool) -> Record:
     warnings.simplefilter("ignore")
-    more_rows, more_classes = SIZES[size]
-    CALLS[call](*rows_of(task, 100, 3), task)  # imports, and starts TensorFlow
-    y, p = rows_of(task, ROWS * more_rows // (10 if quick else 1), CLASSES * more_classes)
-    before, started = timing.memory(), time.perf_counter()
-    peak = timing.peak_memory(lambda: CALLS[call](y, p, task))
-    return {"seconds": time.perf_counter() - started, "megabytes": max(1, (peak - before) / 2**20)}
+    rows = ROWS // (10 if quick else 1)
+    inputs = [rows_of(task, rows * longer, CLASSES * wider) for longer, wider in GROWTHS]
+    calls = {str(i): partial(CALLS[call], *one, task) for i, one in enumerate(inputs)}
+    seconds = list(timing.seconds(calls, 1).values())
+    return {
+        "seconds": seconds,
+        "megabytes": [timing.added_memory(one) / 2**20 for one in calls.values()],
+    }
 
 
 def report(records: list[Record], images: Path) -> str:
-    rows = []
-    for call in distinct(records, "call"):
-        for task in dict.fromkeys(values(records, "task", call=call)):
-            row = [call, task]
-            for key, shown in (("seconds", "{:.2f} s"), ("megabytes", "{:.0f} MB")):
-                usual, *larger = values(records, key, call=call, task=task)
-                row += [shown.format(usual), *(f"{one / usual:.1f}" for one in larger)]
-            rows.append(row)
+    def cells(found: list[float], unit: str) -> list[str]:
+        return [f"{found[0]:.2g} {unit}", *(f"{one / found[0]:.1f}" for one in found[1:])]
+
+    rows = [
+        [r["call"], r["task"], *cells(r["seconds"], "s"), *cells(r["megabytes"], "MB")]
+        for r in records
+    ]
     growth = ["With 10 × the rows", "With 10 × the classes"]
     return table(["Call", "Task", "Time", *growth, "Peak memory", *growth], rows)
 

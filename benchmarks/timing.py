@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import threading
 import time
 from collections.abc import Callable
@@ -43,3 +45,13 @@ def peak_memory(function: Callable[[], Any]) -> int:
         done.set()
         watcher.join()
     return max(peak[0], memory())
+
+
+def added_memory(function: Callable[[], Any]) -> int:
+    """The peak above the start. It has glibc return freed arrays at once, so time nothing after."""
+    libc, mmap_threshold = ctypes.CDLL("libc.so.6"), -3
+    libc.mallopt(mmap_threshold, 2**14)
+    gc.collect()
+    libc.malloc_trim(0)
+    before = memory()
+    return max(peak_memory(function) - before, 2**20)

@@ -12,7 +12,7 @@ from keras_eum._online.requests import Batch
 
 # Beyond this, a pass over a block costs more than the loop's overhead that it saves.
 _MOST_BLOCK_CELLS = 320
-# Up to this, XLA's cost for each kernel outweighs the work, so the counts share one tensor.
+# Up to this, the cost of each operation outweighs the work, so the counts share one tensor.
 _MOST_STACKED_LABELS = 256
 _BLOCK_ENTRIES = 4096
 # A pass over a block costs as much as this many rows in turn. The first few need settle none.
@@ -49,17 +49,23 @@ def _scan(
 ) -> tuple[Tensor, Any]:
     def body(i: Tensor, carry: Any, decided: Any) -> tuple[Tensor, Any, Any]:
         decisions, carry = step(carry, _take(batch, i), i)
-        return i + 1, carry, decided.write(i, tf.cast(decisions, tf.float32))
+        return i + 1, carry, decided.write(i, tf.cast(decisions, batch.p.dtype))
 
-    decided = tf.TensorArray(tf.float32, tf.shape(batch.p)[0], element_shape=batch.p.shape[1:])
+    decided = tf.TensorArray(batch.p.dtype, tf.shape(batch.p)[0], element_shape=batch.p.shape[1:])
     _, carry, decided = tf.while_loop(lambda i, *_: i < length, body, (0, carry, decided))
-    return decided.stack(), carry
+    return tf.cast(decided.stack(), tf.float32), carry
 
 
 def _by_rows(policy: Policy, walk: Walk, batch: Batch, length: Tensor) -> tuple[Tensor, Walk]:
-    """True negatives are left out of the loop, and cost nothing unless the utility reads them."""
+    """True negatives are left out of the loop, and cost nothing unless the utility reads them.
+
+    Only without XLA and for few labels is it cheaper to carry them than to work them out.
+    """
     totals = sum(walk.counts)
-    stacked = in_xla() and policy.objective.num_labels <= _MOST_STACKED_LABELS
+    stacked = (
+        policy.objective.num_labels <= _MOST_STACKED_LABELS and not policy.objective.full_matrix
+    )
+    cells = 4 if stacked and not in_xla() else 3
 
     def pack(counts: Counts) -> Counts:
         return (tf.stack(counts),) if stacked else counts
@@ -68,7 +74,7 @@ def _by_rows(policy: Policy, walk: Walk, batch: Batch, length: Tensor) -> tuple[
         return tuple(tf.unstack(counts[0])) if stacked else counts
 
     def completed(counts: Counts, rows: Tensor) -> Counts:
-        if policy.objective.full_matrix:
+        if len(counts) != 3:
             return counts
         seen = (
             doubled(rows) if policy.decay == 1 else (1 - policy.fading(rows)) / (1 - policy.decay)
@@ -79,8 +85,11 @@ def _by_rows(policy: Policy, walk: Walk, batch: Batch, length: Tensor) -> tuple[
         now = walk._replace(**carry, clock=walk.clock + doubled(i))
         now = now._replace(counts=completed(unpack(now.counts), i))
         p = policy.corrected(row, now.offsets)
-        decisions = policy.choose(policy.smoothed(now.counts), now.multipliers, p, row)
-        added = pack(policy.added(row, p, decisions)[:3])
+        smoothed = (
+            unpack(policy.smoothed(carry["counts"])) if cells == 4 else policy.smoothed(now.counts)
+        )
+        decisions = policy.choose(smoothed, now.multipliers, p, row)
+        added = pack(policy.added(row, p, decisions)[:cells])
         changed = {"counts": add(policy.aged(carry["counts"]), added)}
         if "offsets" in carry:
             changed["offsets"] = policy.next_offsets(now.offsets, *policy.surprises(row, p))
@@ -89,7 +98,7 @@ def _by_rows(policy: Policy, walk: Walk, batch: Batch, length: Tensor) -> tuple[
         return decisions, changed
 
     # Without XLA each operation and loop variable costs about a microsecond a row.
-    start = {"counts": pack(walk.counts[:3])}
+    start = {"counts": pack(walk.counts[:cells])}
     if policy.objective.constrained:
         start["multipliers"] = walk.multipliers
     if policy.correction_rate and batch.labels is not None:

@@ -11,6 +11,7 @@ from keras_eum._gains import Objective
 
 MOST_ROUNDS = 20
 MOST_ENTRIES = 2**21  # in one array of candidate counts
+_SPREAD = 128
 
 
 def best(values: np.ndarray, distance: np.ndarray) -> int:
@@ -21,11 +22,11 @@ def best(values: np.ndarray, distance: np.ndarray) -> int:
 
 
 def shortlist(distance: np.ndarray, room: int) -> np.ndarray:
-    """The places of the `room` nearest candidates, and of an even spread of as many."""
+    """The places of the `room` nearest candidates, and of an even spread of the others."""
     if len(distance) <= 2 * room:
         return np.arange(len(distance))
     nearest = np.argpartition(distance, room)[:room]
-    return np.union1d(nearest, np.linspace(0, len(distance) - 1, room).astype(int))
+    return np.union1d(nearest, np.linspace(0, len(distance) - 1, min(room, _SPREAD)).astype(int))
 
 
 def values_function(objective: Objective) -> Callable[[np.ndarray], np.ndarray]:

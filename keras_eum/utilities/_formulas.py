@@ -73,6 +73,8 @@ def label_accuracy(c: Confusion) -> Tensor:
 
 
 def of_both_rates(c: Confusion, mean: RecallMean) -> Tensor:
+    if mean is geometric_mean:  # in far fewer operations, which a loop over rows feels
+        return _root(specificity(c) * recall(c))
     rates = ops.stack([specificity(c), recall(c)], axis=-1)
     return mean(rates, ops.ones_like(rates))
 
