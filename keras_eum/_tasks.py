@@ -40,6 +40,7 @@ class Rows:
     outputs: Tensor  # (n, m), probabilities or logits
     weights: Tensor  # (n, 1), or (n, m) for multi-label entries
     valid: Tensor  # scalar; false only under XLA, which cannot raise
+    by_index: bool  # whether the labels came as class indices
 
     @property
     def num_labels(self) -> int:
@@ -211,11 +212,12 @@ def read_labels(
         valid = require(*_labels.weights("sample_weight", weights))
     # float32 holds every class index below 2**24 exactly; half precision would not.
     labels = ops.reshape(ops.cast(labels, dtype), (-1, labels.shape[-1]))
-    read = _read_flags
+    read, by_index = _read_flags, task == "multiclass" and labels.shape[-1] == 1
     if task == "multiclass":
-        read = _read_indices if labels.shape[-1] == 1 else _read_distributions
+        read = _read_indices if by_index else _read_distributions
     labels, weights, labels_valid = read(labels, weights, columns, ignore_class)
-    return Rows(task, labels, ops.reshape(outputs, (-1, columns)), weights, valid & labels_valid)
+    outputs = ops.reshape(outputs, (-1, columns))
+    return Rows(task, labels, outputs, weights, valid & labels_valid, by_index)
 
 
 def _fits(shape: tuple[int | None, ...], wanted: tuple[int | None, ...]) -> bool:

@@ -68,12 +68,14 @@ def finite_range(logits: np.ndarray) -> tuple[float, float]:
 def _weight_of_one_row(weights: np.ndarray, labels: np.ndarray) -> float:
     """Priors and smoothing are measured in rows, whatever the unit of the weights.
 
-    Where weights are repeats, that is the least of them. Otherwise it is the mean weight of the
-    lighter classes: negatives that each stand for hundreds make the positives no fewer.
+    Whole numbers are repeats, and so are small multiples of the least weight. Otherwise it is the
+    mean weight of the lighter classes: negatives that stand for hundreds make positives no fewer.
     """
     used = weights[weights > 0]
+    if used.max() < 1e7 and (used == used.round()).all():
+        return float(np.gcd.reduce(used.astype("int64")))
     repeats = used / used.min()
-    if repeats.max() < 1e6 and np.allclose(repeats, repeats.round(), rtol=0, atol=1e-4):
+    if np.median(repeats) < 10 and np.allclose(repeats, repeats.round(), rtol=0, atol=1e-4):
         return float(used.min())
     sides = [(labels * (weights > 0)), (1 - labels) * (weights > 0)]
     means = [(side * weights).sum(0)[side.any(0)] / side.sum(0)[side.any(0)] for side in sides]

@@ -62,7 +62,9 @@ class UtilityLoss(keras.losses.Loss):
         self.from_logits = bool(from_logits)
         self.ignore_class = _arguments.optional_integer("ignore_class", ignore_class)
         self.gradient = _arguments.one_of("gradient", gradient, ("log", "exact"))
-        self.extra_loss = _extra_loss.read(extra_loss, self.from_logits)
+        self.extra_loss = _extra_loss.read(
+            extra_loss, task=task, from_logits=self.from_logits, ignore_class=ignore_class
+        )
         self.extra_weight = _arguments.number("extra_weight", extra_weight, least=0)
         self._judged = self.extra_loss is not None  # which may supply the trade-off
 

@@ -152,3 +152,23 @@ def test_nearest_neighbours_lose_nothing_in_omma(shared):
     (p_val, p), (y_val, y) = np.split(p[order], [3000]), np.split(y[order], [3000])
     raw, calibrated = (f1_score(y, OMMA("f1").replay(q, y)) for q in (p, adapted(p_val, y_val)(p)))
     assert calibrated > raw - 0.02
+
+
+def test_one_tiny_weight_does_not_make_the_other_rows_count_for_hundreds():
+    z, y = np.linspace(-2, 2, 10)[:, None], np.arange(10) >= 5
+    plain, light = (adapted(z, y, w, from_logits=True)(z) for w in (None, [0.01] + [1] * 9))
+    np.testing.assert_allclose(light, plain, atol=0.05)
+
+
+def test_a_table_of_counts_equals_its_rows(rng):
+    p, y = np.repeat([0.1, 0.3, 0.6, 0.9], 2)[:, None], np.tile([0, 1], 4)
+    counts = np.array([970, 23, 410, 61, 130, 75, 17, 88])
+    rows = np.repeat(np.arange(8), counts)
+    np.testing.assert_allclose(adapted(p, y, counts)(p), adapted(p[rows], y[rows])(p), atol=2e-3)
+
+
+def test_a_scale_and_an_offset_alone_can_be_set():
+    layer = Calibration(from_logits=True)
+    layer.build((None, 1))
+    layer.set_weights([np.array([2.0]), np.array([-1.0])])
+    np.testing.assert_allclose(layer(np.array([[1.5]])), special.expit([[2.0]]), rtol=1e-6)

@@ -261,6 +261,10 @@ def test_no_acknowledged_row_is_lost_beside_refused_and_cancelled_calls(tmp_path
     assert timeouts > 0 and acknowledged <= counted <= acknowledged + timeouts
 
 
+def imputing_row_by_row(x):
+    return tf.map_fn(lambda row: tf.where(tf.math.is_nan(row), 0.0, row), x)
+
+
 def imputing_the_first(x):
     first = keras.ops.where(keras.ops.isnan(x[:, :1]), 0.0, x[:, :1])
     return keras.ops.concatenate([first, x[:, 1:]], axis=1)
@@ -278,6 +282,12 @@ def imputing_the_first(x):
             keras.layers.Lambda(tf.function(lambda x: tf.where(tf.math.is_nan(x), 0.0, x))),
             ["first", "second"],
         ),
+        (
+            keras.layers.Lambda(tf.function(lambda x: tf.where(x == x, x, 0.0))),
+            ["first", "second"],
+        ),
+        (keras.layers.Lambda(imputing_row_by_row, output_shape=(2,)), ["first", "second"]),
+        (lambda x: x[:, 1:], ["first"]),
     ],
 )
 def test_a_gap_in_the_features_is_refused_unless_the_model_fills_it(prepare, accepted, tmp_path):
@@ -293,6 +303,14 @@ def test_a_gap_in_the_features_is_refused_unless_the_model_fills_it(prepare, acc
                 with pytest.raises(tf.errors.InvalidArgumentError, match="`readings` holds NaN"):
                     served(name, readings=[[0, 0], row])
     assert counts_in(served("get_state")["state"], 1).sum() == 2 * len(accepted)
+
+
+def test_the_check_of_features_can_be_turned_off(tmp_path):
+    bins = keras.Sequential([keras.Input((1,), name="x"), keras.layers.Discretization([0.0])])
+    (found,) = Served(bins, tmp_path, check_features=False)(
+        "serving_default", x=[[np.nan]]
+    ).values()
+    np.testing.assert_array_equal(found, bins(np.array([[np.nan]])))
 
 
 @pytest.mark.parametrize("task", ["binary", "multiclass"])

@@ -232,6 +232,42 @@ def test_extra_losses_that_would_mislead_are_refused():
         (lambda: UtilityLoss("f1", from_logits=True, extra_loss="bce"), "from_logits=False"),
         (lambda: UtilityLoss("f1", extra_loss=keras.losses.Dice())([1], [0.5]), "for each row"),
         (lambda: UtilityLoss("f1", extra_loss=lambda y, p: y - p).get_config(), "cannot be saved"),
+        (lambda: UtilityLoss("f1", extra_loss=UtilityLoss("f2", ignore_class=9)), "ignore_class=9"),
+        (lambda: UtilityLoss("f1", extra_loss=UtilityLoss("f2", task="multilabel")), "task='multi"),
+        (
+            lambda: UtilityLoss(
+                "f1", extra_loss=keras.losses.SparseCategoricalCrossentropy(ignore_class=0)
+            ),
+            "ignore_class=0",
+        ),
+        (lambda: UtilityLoss("f1", extra_loss=keras.losses.Dice(axis=(1, 2, 3))), "axis="),
     ]:
         with pytest.raises(ValueError, match=message):
             make()
+
+
+def added_by(extra, task, *batch):
+    both, alone = (UtilityLoss("f1_macro", task=task, extra_loss=one) for one in (extra, None))
+    return float(both(*batch) - alone(*batch))
+
+
+def test_weights_for_each_label_leave_an_extra_loss_its_columns(rng):
+    p, y = stream("multilabel", 30)
+    costs, w = np.arange(1, 5, dtype="float32"), rng.random(p.shape)
+    found = added_by(lambda y, p: costs * (y - p) ** 2, "multilabel", y, p, w)
+    assert found == pytest.approx(np.average(costs * (y - p) ** 2, weights=w), rel=1e-5)
+    whole_rows = keras.losses.CosineSimilarity()
+    found = added_by(whole_rows, "multilabel", y, p, np.ones(p.shape))
+    assert found == pytest.approx(float(whole_rows(y, p)), rel=1e-5)
+    with pytest.raises(ValueError, match="one value a row"):
+        added_by(whole_rows, "multilabel", y, p, w)
+
+
+def test_a_users_extra_loss_gets_the_labels_as_they_were_given():
+    p, y = stream("multiclass", 30)
+    expected = -np.log(p[np.arange(30), y]).mean()
+    for labels, loss in [
+        (y, lambda y, p: keras.losses.sparse_categorical_crossentropy(y, p)),
+        (flags(y, p), lambda y, p: keras.losses.categorical_crossentropy(y, p)),
+    ]:
+        assert added_by(loss, "multiclass", labels, p) == pytest.approx(expected, rel=1e-5)

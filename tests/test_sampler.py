@@ -368,3 +368,30 @@ def test_soft_labels_are_sampled_as_the_nearest_hard_ones(make, task):
     rows, _, weights = epochs(make(x, hard, batch_size=10, task=task, seed=0))
     found = epochs(make(x, 0.8 * hard + 0.1, batch_size=10, task=task, seed=0))
     np.testing.assert_equal(found, [rows, (0.8 * hard + 0.1)[rows], weights])
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 5 * 10**8), (16 * 10**8, 17 * 10**8)])
+def test_revenues_and_timestamps_are_rounded_with_a_warning(low, high, rng):
+    x = pd.DataFrame({"a": 0.5, "large": rng.integers(low, high, 50_000)})
+    with pytest.warns(UserWarning, match="'large'"):
+        batches = stratified_batches(x, np.arange(50_000) % 2, batch_size=8)
+    assert np.isin(next(iter(batches))[0][:, 1], x["large"].astype("float32")).all()
+
+
+@pytest.mark.parametrize("kind", ["ragged", "sparse"])
+@pytest.mark.parametrize("form", ["mixed", "per class", "multilabel"])
+def test_ragged_and_sparse_rows_stay_with_their_labels(kind, form):
+    y = (np.arange(60) % 5 == 0).astype("int32")
+    x = tf.ragged.constant([[i + 1] * (1 + i % 3) for i in range(60)])
+    labels = np.stack([y, 1 - y], 1) if form == "multilabel" else y
+    rows = tf.data.Dataset.from_tensor_slices((x if kind == "ragged" else x.to_sparse(), labels))
+    if form == "per class":
+        rows = [rows.filter(lambda _, label, c=c: label == c) for c in (0, 1)]
+    task = "multilabel" if form == "multilabel" else None
+    batches = list(stratified_stream(rows, batch_size=10, task=task, buffer_size=20, seed=0))
+    assert len(batches) == 6
+    for found, flags, _ in batches:
+        found = found if kind == "ragged" else tf.RaggedTensor.from_sparse(found)
+        ids = found[:, :1].flat_values.numpy() - 1
+        assert found.to_list() == tf.gather(x, ids).to_list()
+        np.testing.assert_array_equal(flags, labels[ids])

@@ -92,7 +92,9 @@ class Census:
 
     def _count(self, source: Any, limit: int) -> tuple[np.ndarray, int]:
         def summary(x: Any, y: Any) -> tuple[Tensor, Tensor]:
-            parts = [part for part in tf.nest.flatten((x, y)) if isinstance(part, tf.Tensor)]
+            # A ragged row arrives as a plain tensor, so only its spec tells that it may vary.
+            pairs = zip(tf.nest.flatten((x, y)), tf.nest.flatten(source.element_spec), strict=True)
+            parts = [part for part, spec in pairs if isinstance(spec, tf.TensorSpec)]
             shapes = [
                 tf.pad(tf.shape(one), [[0, _MOST_AXES - tf.rank(one)]], constant_values=-1)
                 for one in parts

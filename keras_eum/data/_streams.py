@@ -187,7 +187,22 @@ def _shuffled(rows: Any, size: int, key: Tensor, salt: Any = 0) -> Any:
 
 
 def _take(batch: Any, rows: Tensor) -> Any:
-    return tf.nest.map_structure(lambda part: tf.gather(part, rows), batch)
+    def take(part: Tensor) -> Tensor:
+        if not isinstance(part, tf.SparseTensor):
+            return tf.gather(part, rows)
+        owners, shape = part.indices[:, 0], part.dense_shape
+        by_row = tf.RaggedTensor.from_value_rowids(tf.range(tf.size(owners)), owners, shape[0])
+        taken = tf.gather(by_row, rows)
+        places = [taken.value_rowids()[:, None], tf.gather(part.indices[:, 1:], taken.values)]
+        sparse = tf.SparseTensor(
+            tf.concat(places, axis=1),
+            tf.gather(part.values, taken.values),
+            tf.concat([[taken.nrows()], shape[1:]], axis=0),
+        )
+        sparse.set_shape([None, *part.shape[1:]])
+        return sparse
+
+    return tf.nest.map_structure(take, batch)
 
 
 def _length(batch: Any) -> Tensor:

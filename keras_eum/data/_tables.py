@@ -129,13 +129,15 @@ def _check_rounding(name: str, table: Any, array: np.ndarray) -> None:
     for j in np.flatnonzero(blurred | whole):
         values = np.unique(matrix[np.isfinite(matrix[:, j]), j])
         rounded = values.astype(floatx)
-        merges = blurred[j] or len(np.unique(rounded)) < 0.99 * len(values)
+        kept = 0 if blurred[j] else len(np.unique(rounded)) / len(values)
         column = f"`{name}`" if array.ndim == 1 else f"Column {keys[j]!r} of `{name}`"
         problem = f"{column} does not survive {floatx}. Received: {values[-1]:.17g}"
         remedy = "Pass ids as an integer array of their own in a dict; centre or rescale a measure."
-        if kinds[j] in ("i", "u") and (merges or np.mean(rounded != values) > 0.5):
+        is_integer = kinds[j] in ("i", "u")
+        if is_integer and kept <= 0.5:
             raise ValueError(f"{problem}. {remedy}")
-        if merges:
+        # Scattered ids that change look just like revenues, which may be rounded.
+        if kept < 0.99 or (is_integer and np.mean(rounded != values) > 0.5):
             warnings.warn(f"{problem}. {remedy}", stacklevel=2)
 
 

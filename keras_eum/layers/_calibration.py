@@ -131,10 +131,12 @@ class Calibration(keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "task": self.task, "from_logits": self.from_logits}
 
+    def set_weights(self, weights: Any) -> None:
+        super().set_weights(_with_tails(list(weights)))
+
     def load_own_variables(self, store: Any) -> None:
-        if len(store.keys()) == 2:
-            store = {"0": store["0"], "1": store["1"], "2": np.array(_PLAIN_TAILS, "float32")}
-        super().load_own_variables(store)
+        stored = [store[str(i)] for i in range(len(store.keys()))]
+        super().load_own_variables({str(i): one for i, one in enumerate(_with_tails(stored))})
 
     def _trial_tails(self, outputs: np.ndarray, weights: np.ndarray, task: Task) -> list[Any]:
         if not self.from_logits:
@@ -153,6 +155,10 @@ class Calibration(keras.layers.Layer):
                 f"`{name}` has {columns} columns, but this layer was built for "
                 f"{self._scale.shape[0]}. Use a new Calibration for another model."
             )
+
+
+def _with_tails(weights: list[Any]) -> list[Any]:
+    return [*weights, np.array(_PLAIN_TAILS, "float32")] if len(weights) == 2 else weights
 
 
 def _scores(xp: Any, outputs: Tensor, tails: Any, task: Task, from_logits: bool) -> Tensor:

@@ -30,6 +30,7 @@ def export_saved_model(
     state: str = "internal",
     jit_compile: bool = False,
     input_signature: Any = None,
+    check_features: bool = True,
 ) -> None:
     """Writes a SavedModel that needs only TensorFlow, and whose OMMA layer keeps adapting.
 
@@ -45,12 +46,13 @@ def export_saved_model(
         jit_compile: Runs `decide` with XLA, which the server must then support.
         input_signature: `tf.TensorSpec`s in the structure of the model's inputs, for a
             subclassed model.
+        check_features: Refuses NaN in an input, unless the model is seen to fill it in.
     """
     require_tensorflow("export_saved_model")
     _arguments.one_of("state", state, ("internal", "external"))
     if not isinstance(model, keras.layers.Layer):
         raise TypeError(f"`model` must be a Keras model or layer. Received: model={model!r}.")
-    export = _Export(model, _inputs.input_specs(model, input_signature))
+    export = _Export(model, _inputs.input_specs(model, input_signature), check_features)
     signatures = {"serving_default": export.serving_default}
     if isinstance(export.layer, OMMA):
         signatures |= _Adapting(export, external=state == "external", xla=jit_compile).signatures()
@@ -82,8 +84,8 @@ def _signature(function: Callable[[Named], Named], specs: Named) -> Any:
 class _Export:
     """The model's forward pass, split at its decision layer."""
 
-    def __init__(self, model: Any, specs: Any) -> None:
-        self._model, self._structure = model, specs
+    def __init__(self, model: Any, specs: Any, check_features: bool) -> None:
+        self._model, self._structure, self._check_features = model, specs, check_features
         self.specs = {spec.name: spec for spec in tf.nest.flatten(specs)}
         self.layer: Any = None
         self.serving_default = _signature(self.forward, self.specs)
@@ -92,7 +94,8 @@ class _Export:
         """No output is ready before all are, so that no part can fail once rows are counted."""
         features = {name: inputs[name] for name in self.specs}
         outputs = self._outputs(features)
-        return after([*_gaps.checks(features), *outputs.values()], outputs)
+        checks = _gaps.checks(features) if self._check_features else []
+        return after([*checks, *outputs.values()], outputs)
 
     def _outputs(self, inputs: Named) -> Named:
         outputs = tf.nest.map_structure(lambda spec: inputs[spec.name], self._structure)

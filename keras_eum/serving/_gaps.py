@@ -13,6 +13,9 @@ from keras_eum._backend import Tensor, tf
 _TESTS = {"IsNan", "IsFinite"}
 _CHOICES = {"Select", "SelectV2"}
 _MIXING = ("MatMul", "BatchMatMul", "Conv", "DepthwiseConv", "Einsum")
+# These pass on some of their input, or none, so that a column that is dropped may hold anything.
+_SELECTING = {"Identity", "EnsureShape", "StridedSlice", "Slice", "GatherV2", "Split", "SplitV"}
+_SELECTING |= {"Unpack", "Reshape", "Squeeze", "ExpandDims", "Shape"}
 
 
 def checks(inputs: dict[str, Tensor]) -> list[Any]:
@@ -36,11 +39,15 @@ def checks(inputs: dict[str, Tensor]) -> list[Any]:
             if part.ref() in own and part.dtype.is_floating
         ]
         if not tests and not any(op.type in _CHOICES for op in early):
-            found.append((name, tf.reduce_any(tf.math.is_nan(features))))
+            read = [tf.reduce_any(tf.math.is_nan(part)) for part in _parts_read(features)]
+            found.append((name, tf.reduce_any([False, *read])))
         if mixed:
             spoiled = tf.reduce_any([_has_gap(part) for part in mixed])
             found.append((name, _has_gap(features) & spoiled))
-    remedy = "Fill in the gap, or impute it in the model, as with `keras.ops.nan_to_num`."
+    remedy = (
+        "Fill in the gap, or impute it in the model, as with `keras.ops.nan_to_num`. If the "
+        "model does deal with it, export with check_features=False."
+    )
     assertions = [
         tf.raw_ops.Assert(condition=~bad, data=[f"Input `{name}` holds NaN or infinity. {remedy}"])
         for name, bad in found
@@ -65,7 +72,14 @@ def _reached(start: Iterable[Any], neighbours: Callable[[Any], Iterable[Any]]) -
 
 
 def _readers(op: Any) -> list[Any]:
-    return [one for part in op.outputs if part.dtype.is_floating for one in part.consumers()]
+    carriers = (part for part in op.outputs if part.dtype.is_floating or part.dtype == tf.variant)
+    return [one for part in carriers for one in part.consumers()]
+
+
+def _parts_read(features: Tensor) -> list[Tensor]:
+    ops = _reached([features.op], lambda op: [o for o in _readers(op) if o.type in _SELECTING])
+    parts = [part for op in ops for part in op.outputs if part.dtype.is_floating]
+    return [one for one in parts if any(op.type not in _SELECTING for op in one.consumers())]
 
 
 def _flag_readers(op: Any) -> list[Any]:
@@ -77,18 +91,23 @@ def _mixes(op: Any) -> bool:
 
 
 def _tests_for_nan(op: Any) -> bool:
-    if op.type in ("Equal", "NotEqual"):
-        return op.inputs[0] is op.inputs[1]
-    if not op.type.endswith("PartitionedCall"):
-        return op.type in _TESTS
-    # A `tf.function` inside the model, or a loaded SavedModel.
-    bodies = {one.signature.name: one for one in op.graph.as_graph_def().library.function}
+    """Also inside a `tf.function`, a loop, a branch or a loaded SavedModel."""
+    nodes = [op.node_def]
+    if _called(op.node_def):
+        functions = op.graph.as_graph_def().library.function
+        bodies = {one.signature.name: one.node_def for one in functions}
+        names = _reached(
+            _called(op.node_def), lambda name: [f for node in bodies[name] for f in _called(node)]
+        )
+        nodes = [node for name in names for node in bodies[name]]
+    return any(
+        node.op in _TESTS or (node.op in ("Equal", "NotEqual") and node.input[0] == node.input[1])
+        for node in nodes
+    )
 
-    def called(name: str) -> list[str]:
-        return [node.attr["f"].func.name for node in bodies[name].node_def if "f" in node.attr]
 
-    names = _reached([op.get_attr("f").name], called)
-    return any(node.op in _TESTS for name in names for node in bodies[name].node_def)
+def _called(node: Any) -> list[str]:
+    return [value.func.name for value in node.attr.values() if value.func.name]
 
 
 def _has_gap(values: Tensor) -> Tensor:
