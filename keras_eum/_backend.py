@@ -1,11 +1,13 @@
-"""What `keras.ops` does not cover: gradients, replicas and run-time checks."""
+"""What `keras.ops` does not cover: gradients, compilation and replicas."""
 
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
 import keras
 import numpy as np
@@ -28,6 +30,7 @@ class _OnDemand:
 
 tf: Any = _OnDemand("tensorflow")
 jax: Any = _OnDemand("jax")
+torch: Any = _OnDemand("torch")
 
 
 def on_tensorflow() -> bool:
@@ -46,6 +49,34 @@ def dtype_of(tensor: Tensor) -> str:
     return keras.backend.standardize_dtype(tensor.dtype)
 
 
+def is_array(values: Any) -> bool:
+    return isinstance(values, np.ndarray | np.generic)
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    return np.asarray(ops.convert_to_numpy(ops.stop_gradient(tensor)))
+
+
+def taking_arrays(tensor: Tensor) -> Tensor:
+    """A tensor whose operators take NumPy arrays, as PyTorch's alone do not."""
+    return tensor.as_subclass(_torch_operand()) if keras.backend.backend() == "torch" else tensor
+
+
+@cache
+def _torch_operand() -> type:
+    def operator(name: str) -> Callable[[Tensor, Any], Tensor]:
+        def apply(own: Tensor, other: Any) -> Tensor:
+            other = own.new_tensor(np.asarray(other)) if is_array(other) else other
+            return getattr(torch.Tensor, name)(own, other)
+
+        return apply
+
+    kinds = ("add", "sub", "mul", "truediv", "matmul", "pow")
+    names = [f"__{side}{kind}__" for kind in kinds for side in ("", "r")]
+    members = {name: operator(name) for name in names}
+    return type("Tensor", (torch.Tensor,), {**members, "__array_ufunc__": None})
+
+
 def gradient(
     function: Callable[[tuple[Tensor, ...]], Tensor], at: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:
@@ -53,20 +84,25 @@ def gradient(
     at = tuple(at)
     if keras.backend.backend() == "jax":
         return jax.grad(lambda point: function(point).sum())(at)
-    require_tensorflow("Differentiating a utility outside JAX")
-    # Identities keep apart two arguments that are the same tensor.
-    at = tuple(tf.identity(tensor) for tensor in at)
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(at)
-        value = function(at)
-    parts = tape.gradient(value, at)
+    if keras.backend.backend() == "torch":
+        at = tuple(tensor.detach().requires_grad_() for tensor in at)
+        with torch.enable_grad():
+            value = function(at).sum()
+        parts = torch.autograd.grad(value, at, allow_unused=True) if value.requires_grad else ()
+    else:
+        # Identities keep apart two arguments that are the same tensor.
+        at = tuple(tf.identity(tensor) for tensor in at)
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(at)
+            value = function(at)
+        parts = tape.gradient(value, at)
     if all(part is None for part in parts):
         raise ValueError(
             "`utility` has no gradient with respect to the counts. Compute it from "
             "the Confusion with operators and `keras.ops`, not with NumPy."
         )
     return tuple(
-        tf.zeros_like(tensor) if part is None else tf.convert_to_tensor(part)
+        ops.zeros_like(tensor) if part is None else ops.convert_to_tensor(part, sparse=False)
         for tensor, part in zip(at, parts, strict=True)
     )
 
@@ -77,8 +113,56 @@ def compiled(function: Callable[..., Any], *specs: Any, xla: bool = False) -> An
     return traced.get_concrete_function(*specs)
 
 
-def doubles(*shape: int | None) -> Any:
+class OnArrays:
+    """A function of tensors as one of float64 arrays, compiled once for each kind of call.
+
+    It takes a tuple of arrays with `axes` leading axes, which its results share, and others.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._compiled: dict[Any, Any] = {}
+
+    def __call__(self, axes: int, batched: Sequence[np.ndarray], *others: np.ndarray) -> Any:
+        leading = batched[0].shape[:axes]
+        rows = math.prod(leading)
+        if axes:
+            batched = [part.reshape(rows, *part.shape[axes:]) for part in batched]
+        if axes and keras.backend.backend() == "jax":  # which compiles for each length
+            batched = [np.resize(p, (2 ** rows.bit_length(), *p.shape[1:])) for p in batched]
+        arrays = keras.tree.map_structure(np.float64, (tuple(batched), *others))
+        function = self._compile(bool(axes), *arrays)
+
+        def restored(result: Tensor) -> np.ndarray:
+            array = to_numpy(result)
+            return array[:rows].reshape(*leading, *array.shape[1:]) if axes else array
+
+        with eagerly(), _keeping_float64():
+            results = function(*keras.tree.map_structure(_double, arrays))
+            return keras.tree.map_structure(restored, results)
+
+    def _compile(self, any_length: bool, batched: Sequence[np.ndarray], *others: Any) -> Any:
+        if keras.backend.backend() == "jax":
+            return self._compiled.setdefault(None, jax.jit(self._function))
+        if not on_tensorflow():
+            return self._function
+        shapes = ((None, *part.shape[1:]) if any_length else part.shape for part in batched)
+        specs = tuple(map(_doubles, shapes)), *(_doubles(other.shape) for other in others)
+        if specs not in self._compiled:
+            self._compiled[specs] = compiled(self._function, *specs)
+        return self._compiled[specs]
+
+
+def _doubles(shape: Sequence[int | None]) -> Any:
     return tf.TensorSpec(shape, tf.float64)
+
+
+def _double(array: np.ndarray) -> Tensor:
+    return ops.convert_to_tensor(array, "float64")
+
+
+def _keeping_float64() -> Any:
+    return jax.enable_x64(True) if keras.backend.backend() == "jax" else nullcontext()
 
 
 def replica_count() -> int:
@@ -106,81 +190,28 @@ def is_concrete(tensor: Tensor) -> bool:
     return not (on_tensorflow() and tf.is_symbolic_tensor(tensor))
 
 
-class Check(NamedTuple):
-    """The arguments of `require`."""
-
-    holds: Tensor
-    values: Tensor
-    problem: str
-    remedy: str
-
-    def unless(self, exempt: Tensor) -> Check:
-        return self._replace(holds=self.holds | exempt)
-
-
-def require(holds: Tensor, values: Tensor, problem: str, remedy: str) -> Tensor:
-    """Checks that `holds` is true everywhere, and returns that as a scalar.
-
-    A failure raises at once on concrete values, and at run time in a TensorFlow
-    graph. XLA can do neither, so callers turn a false result into NaN.
-    """
-    if isinstance(holds, np.ndarray):
-        if not holds.all():
-            first = np.broadcast_to(values, holds.shape)[~holds][0]
-            raise ValueError(f"{problem}. Received: {first:.7g}. {remedy}")
-        return True
-    if on_tensorflow() and len(holds.shape) == 2 and in_xla():
-        return tf.reduce_sum(_failures_in_rows(holds)) == 0
-    verdict = ops.all(holds)
-    if is_concrete(verdict):
-        if not bool(verdict):
-            shown = ops.convert_to_numpy(ops.stop_gradient(values))
-            require(ops.convert_to_numpy(holds), shown, problem, remedy)
-    elif on_tensorflow() and not in_xla():
-        verdict = after([assertion(holds, values, problem, remedy)], verdict)
-    return verdict
-
-
-def require_rows(holds: Tensor, values: Tensor, problem: str, remedy: str) -> Tensor:
-    """As `require`, with a verdict for each row: where nothing can raise, the rest are served."""
-    if on_tensorflow() and in_xla():
-        return _failures_in_rows(holds)[:, None] == 0
-    verdict, rows = require(holds, values, problem, remedy), ops.all(holds, axis=-1, keepdims=True)
-    return after([verdict], rows) if on_tensorflow() and not is_concrete(rows) else rows
-
-
-def assertion(holds: Tensor, values: Tensor, problem: str, remedy: str) -> Any:
-    """`require` as an operation of a TensorFlow graph."""
-    # One of the two extremes is zero or both fail, so their larger shows a culprit.
-    failing = tf.where(holds, tf.zeros_like(values), values)
-    low, high = tf.reduce_min(failing), tf.reduce_max(failing)
-    culprit = tf.where(-low > high, low, high)
-    return tf.raw_ops.Assert(
-        condition=tf.reduce_all(holds), data=[f"{problem}. Received:", culprit, remedy]
-    )
-
-
-def _failures_in_rows(holds: Tensor) -> Tensor:
-    # On a CPU, XLA multiplies several times faster than it reduces.
-    return tf.linalg.matvec(tf.cast(~holds, tf.float32), tf.ones(tf.shape(holds)[1:]))
-
-
 @contextmanager
 def eagerly() -> Iterator[None]:
     """Computes on constants now, even while a graph is being traced."""
     if keras.backend.backend() == "jax":
-        scope = jax.ensure_compile_time_eval()
+        scope = nullcontext() if is_concrete(ops.ones(())) else jax.ensure_compile_time_eval()
     else:
-        scope = tf.init_scope() if on_tensorflow() else nullcontext()
+        scope = tf.init_scope() if in_graph() else nullcontext()
     with scope:
         yield
 
 
 def after(checks: Sequence[Any], values: Any) -> Any:
     """`values`, which a TensorFlow graph then computes only once the checks have passed."""
+    if not in_graph() or is_array(values):
+        return values
     with tf.control_dependencies(checks):
         return tf.nest.map_structure(tf.identity, values)
 
 
+def in_graph() -> bool:
+    return on_tensorflow() and not tf.executing_eagerly()
+
+
 def in_xla() -> bool:
-    return tf.__internal__.get_enclosing_xla_context() is not None
+    return in_graph() and tf.__internal__.get_enclosing_xla_context() is not None

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from keras import ops
+import numpy as np
 
 from keras_eum import _arguments
-from keras_eum._arrays import as_tensor
-from keras_eum._backend import Tensor, dtype_of
+from keras_eum._backend import Tensor, dtype_of, is_array
+from keras_eum._ops import constant, ops
+from keras_eum._rows.arrays import as_tensor
 from keras_eum._tasks import TASKS, Task
 
 # `(tp, fp, fn, tn)`, each `(..., m)`; or `(matrix,)`, `(..., m, m)`, truth in rows.
@@ -60,6 +61,14 @@ class Confusion:
         raise MatrixNotBuilt("This Confusion has no full matrix. Pass `matrix=` to build one.")
 
 
+class _OfCounts(Confusion):
+    """Holds counts as they are, so that built-in formulas can work in NumPy."""
+
+    def __init__(self, counts: Counts, task: Task) -> None:
+        self.tp, self.fp, self.fn, self.tn = four_cells(counts)
+        self.task, self._matrix = task, counts[0] if len(counts) == 1 else None
+
+
 def _as_float(name: str, values: Any) -> Tensor:
     tensor = as_tensor(name, values)
     return tensor if "float" in dtype_of(tensor) else ops.cast(tensor, "float32")
@@ -81,11 +90,15 @@ def occurs(share: Tensor, above: float = NEGLIGIBLE) -> Tensor:
 
 def ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
     """A quotient that is 0 for 0/0, with a finite gradient there."""
-    if not _may_be_empty.get():
-        return numerator * ops.reciprocal(denominator)
-    safe = ops.where(denominator > NEGLIGIBLE, denominator, ops.ones_like(denominator))
+    safe = denominator
+    if _may_be_empty.get():
+        safe = ops.where(denominator > NEGLIGIBLE, denominator, ops.ones_like(denominator))
+    if is_array(safe):
+        return numerator / safe
     # The product's gradient takes one division, not three; the correction keeps 1 exactly 1.
     product = numerator * ops.reciprocal(safe)
+    if not _may_be_empty.get():
+        return product
     return product + ops.stop_gradient(numerator / safe - product)
 
 
@@ -97,16 +110,14 @@ def four_cells(counts: Counts) -> Counts:
     if len(counts) == 4:
         return counts
     (matrix,) = counts
-    tp = ops.sum(matrix * ops.eye(matrix.shape[-1], dtype=dtype_of(matrix)), axis=-1)
+    tp = ops.sum(matrix * constant(np.eye(matrix.shape[-1]), matrix), axis=-1)
     true, predicted = ops.sum(matrix, axis=-1), ops.sum(matrix, axis=-2)
     total = ops.sum(true, axis=-1, keepdims=True)
     return tp, predicted - tp, true - tp, total - true - predicted + tp
 
 
 def to_confusion(counts: Counts, task: Task) -> Confusion:
-    tp, fp, fn, tn = four_cells(counts)
-    matrix = counts[0] if len(counts) == 1 else None
-    return Confusion(tp=tp, fp=fp, fn=fn, tn=tn, task=task, matrix=matrix)
+    return _OfCounts(counts, task)
 
 
 def to_counts(confusion: Confusion) -> Counts:

@@ -8,8 +8,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_eum._backend import Tensor, dtype_of, require
-from keras_eum._tasks import Rows
+from keras_eum._backend import Tensor, dtype_of
+from keras_eum._checks import require
+from keras_eum._rows.labelled import Rows
 
 # Means over the columns, so that each entry can stand as a row with a weight of its own.
 _ENTRYWISE = (

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
-from keras_eum._backend import Tensor, on_tensorflow, tf
+from keras_eum._backend import Tensor, on_tensorflow, replica_count, tf
 
 
 def mask_of(outputs: Tensor) -> Tensor | None:
@@ -27,6 +27,14 @@ def logits_of(probabilities: Tensor) -> Tensor | None:
 def set_direction(metric: keras.metrics.Metric, *, maximize: bool) -> None:
     """Tells callbacks with `mode="auto"` which way is better."""
     metric._direction = "up" if maximize else "down"
+
+
+def logged_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Tensor:
+    """A training batch's loss, which also enters the logs."""
+    loss = model._compute_loss(x, y, y_pred, sample_weight, training=True)
+    rows = tf.shape(next(part for part in keras.tree.flatten(x) if part is not None))[0]
+    model._loss_tracker.update_state(loss * replica_count(), sample_weight=rows)
+    return loss
 
 
 class BuildsFromOneReplica(keras.Model):

@@ -1,21 +1,22 @@
-"""`EUMModel`: the EUM paper's objective around any network.
-
-It changes the training step through `compute_loss`, which `train_step` calls on every backend.
-"""
+"""`EUMModel`: the EUM paper's objective around any network."""
 
 from __future__ import annotations
 
+import inspect
+import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import keras
 from keras import ops
 
-from keras_eum import _arguments, _backend
+from keras_eum import _arguments, _backend, _keras_private, _surrogates
 from keras_eum._backend import Tensor, tf
+from keras_eum._checks import unraised_checks
 from keras_eum._confusion import Counts
 from keras_eum._keras_private import BuildsFromOneReplica
+from keras_eum._refusals import Refusals
 from keras_eum.losses import UtilityLoss
 from keras_eum.metrics import UtilityScore
 
@@ -67,6 +68,9 @@ class EUMModel(BuildsFromOneReplica):
     It also moves each `UtilityScore` from `metrics` to `weighted_metrics`, and under a
     `tf.distribute` strategy makes `steps_per_execution` and uneven batches work.
 
+    Bad labels raise. Under XLA, which cannot, their batch changes neither the weights nor
+    the optimizer, and `fit` then ends with the same error.
+
     Args:
         network: Any Keras model or layer.
         weight_decay: λ in the penalty `λ / 2 * sum(kernel ** 2)`, over trainable kernels.
@@ -96,6 +100,7 @@ class EUMModel(BuildsFromOneReplica):
                 "count_momentum", count_momentum, least=0, below=1
             )
             self._running_counts = _RunningCounts(self.count_momentum)
+        self._refusals = Refusals()
         # The network casts its own inputs; ids must not pass through half precision first.
         self.autocast = False
         self.built = network.built
@@ -145,13 +150,54 @@ class EUMModel(BuildsFromOneReplica):
             )
         metrics, weighted_metrics = _route(metrics, weighted_metrics)
         super().compile(optimizer, loss, loss_weights, metrics, weighted_metrics, *args, **kwargs)
-        self._loss_weight = (keras.tree.flatten(loss_weights) or [None])[0]
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         # Keras skips this for a model with its own `compile`.
         self.compile(**keras.saving.deserialize_keras_object(config))
         if self.built:
             self.optimizer.build(self.trainable_variables)
+
+    @wraps(keras.Model.fit, assigned=())
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        """As `keras.Model.fit`."""
+        given = inspect.signature(keras.Model.fit).bind(self, *args, **kwargs).arguments
+        callbacks = given.pop("callbacks", None)
+        if isinstance(callbacks, keras.callbacks.CallbackList):
+            self._refusals.set_model(self)
+            callbacks.callbacks.insert(0, self._refusals)
+        else:
+            callbacks = [self._refusals, *keras.tree.flatten(callbacks or [])]
+        del given["self"]
+        return super().fit(**given, callbacks=callbacks)
+
+    def train_step(self, *args: Any) -> Any:
+        """One update, with the weight decay and the running counts of `compute_loss`."""
+        if keras.backend.backend() == "jax":
+            logs, (*learned, metrics) = super().train_step(*args)
+            keep = partial(ops.where, ops.isnan(logs.get("loss", 0.0)))
+            return logs, (*keras.tree.map_structure(keep, list(args[0][:-1]), learned), metrics)
+        if not _backend.on_tensorflow():
+            return super().train_step(*args)
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(*args)
+        before = _copies(self.weights)
+        with tf.GradientTape() as tape:
+            y_pred = self(x, training=True)
+            loss = _keras_private.logged_loss(self, x, y, y_pred, sample_weight)
+            scaled = self.optimizer.scale_loss(loss)
+        if weights := self.trainable_weights:
+            if not self.optimizer.built:
+                self.optimizer.build(weights)
+            before += _copies([*weights, *self.optimizer.variables])
+            # A check that fails then also stops the optimizer's own counters.
+            with tf.control_dependencies([loss]):
+                self.optimizer.apply(tape.gradient(scaled, weights), weights)
+        else:
+            warnings.warn("The model does not have any trainable weights.", stacklevel=2)
+        if before:
+            refused = tf.math.is_nan(_backend.sum_over_replicas([loss])[0])
+            for variable, value in before:
+                variable.assign(tf.where(refused, value, variable.value))
+        return self.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
 
     def compute_loss(
         self,
@@ -161,19 +207,21 @@ class EUMModel(BuildsFromOneReplica):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Tensor:
-        replicas = _backend.replica_count()
-        if self._running_counts is None:
-            loss = super().compute_loss(x, y, y_pred, sample_weight, training)
-        else:
-            price_at = partial(self._running_counts.include, training=training)
-            loss = ops.cast(self.loss._compute(y, y_pred, sample_weight, price_at), "float32")
-            loss *= 1.0 if self._loss_weight is None else self._loss_weight
-            loss += sum(ops.sum(ops.cast(extra, "float32")) for extra in self.losses) / replicas
+        running = self._running_counts
+        token = _surrogates.price_source.set(
+            running and partial(running.include, training=training)
+        )
+        try:
+            with unraised_checks() as checks:
+                loss = super().compute_loss(x, y, y_pred, sample_weight, training)
+        finally:
+            _surrogates.price_source.reset(token)
+        self._refusals.note(checks)
         if not self.weight_decay:
             return loss
         kernels = (w for w in self.network.trainable_weights if w.name.endswith("kernel"))
         squares = sum(ops.sum(ops.square(ops.cast(w, _backend.dtype_of(loss)))) for w in kernels)
-        return loss + self.weight_decay / (2 * replicas) * squares
+        return loss + self.weight_decay / (2 * _backend.replica_count()) * squares
 
     def make_train_function(self, force: bool = False) -> Any:
         if not self._loops_over_replicas():
@@ -231,6 +279,11 @@ class EUMModel(BuildsFromOneReplica):
             return self.get_metrics_result()
 
         return execute
+
+
+def _copies(variables: list[Any]) -> list[tuple[Any, Tensor]]:
+    """What to put back after a bad batch. Outside XLA, its error comes before any update."""
+    return [(one, tf.identity(one.value)) for one in variables] if _backend.in_xla() else []
 
 
 def _route(metrics: Any, weighted: Any) -> tuple[Any, Any]:

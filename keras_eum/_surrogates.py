@@ -6,17 +6,23 @@ device's gradient, and no gradient has to pass through an all-reduce.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextvars import ContextVar
+
 from keras import ops
 
 from keras_eum import _keras_private
 from keras_eum._backend import Tensor, dtype_of, is_concrete, on_tensorflow
 from keras_eum._confusion import NEGLIGIBLE, Counts
-from keras_eum._tasks import Rows, Task, activate
+from keras_eum._rows.labelled import Rows
+from keras_eum._tasks import Task, activate
 
 # Of a class's own share, so that a rare class is not drowned and weights equal repeats.
 _SMOOTHING = 0.02
 # The share assumed for a class that has no row in the batch.
 _ABSENT = 1e-3
+# Keras passes a loss no other arguments, so running counts reach it this way.
+price_source: ContextVar[Callable[[Counts], Counts] | None] = ContextVar("prices", default=None)
 
 
 def smoothed(shares: Counts) -> Counts:

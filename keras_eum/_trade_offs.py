@@ -6,11 +6,9 @@ import warnings
 from collections.abc import Iterator
 
 import numpy as np
-from keras import ops
 
-from keras_eum import _backend
-from keras_eum._confusion import Counts, to_confusion
-from keras_eum._gains import Objective
+from keras_eum._confusion import Counts
+from keras_eum._objective import Objective
 
 _PRIORS = (0.03, 0.4)
 _FEW = 0.01  # the share of the positives that the surest rows hold
@@ -18,11 +16,7 @@ _FAIR_RECALL = 0.7
 
 
 def warn_if_gamed(objective: Objective) -> None:
-    with _backend.eagerly():
-        if not _backend.is_concrete(ops.ones(())):
-            return
-        trick = next(_tricks(objective), None)
-    if trick:
+    if trick := next(_tricks(objective), None):
         warnings.warn(
             f"utility={objective.utility.name!r} has no trade-off, and is easily gamed: {trick} "
             "scores as well as a good classifier. Use one that pays for both kinds of error, "
@@ -74,14 +68,9 @@ def _tricks(objective: Objective) -> Iterator[str]:
 
 def _no_worse(objective: Objective, trick: Counts, honest: Counts) -> bool:
     """In the objective, and toward every bound."""
-    parts = [(objective.utility, 1)]
-    if objective.constrained:
-        limits = objective.constrained._limits
-        parts = [(objective.constrained._objective, 1)]
-        parts += [(limit.utility, 1 if limit.is_floor else -1) for limit in limits]
-    confusions = [to_confusion(counts, objective.task) for counts in (trick, honest)]
-    for part, sign in parts:
-        found, wanted = (sign * float(part(confusion)) for confusion in confusions)
+    signs = [1, *(1 if limit.is_floor else -1 for limit in objective.limits)]
+    for part, sign in zip(objective.parts, signs, strict=True):
+        found, wanted = (sign * float(part.value(counts)) for counts in (trick, honest))
         if not found >= wanted - 1e-12 * abs(wanted):
             return False
     return True

@@ -10,9 +10,11 @@ from keras import ops
 
 from keras_eum import _arguments, _backend, _extra_loss, _surrogates, utilities
 from keras_eum._backend import Tensor, dtype_of
+from keras_eum._checks import require
 from keras_eum._confusion import Counts, count, to_shares, total_weight
-from keras_eum._gains import Objective
-from keras_eum._tasks import Rows, Task, activate, check_task, read_rows
+from keras_eum._objective import Objective, serialize
+from keras_eum._rows.labelled import Rows, read_rows
+from keras_eum._tasks import Task, activate, check_task
 from keras_eum._trade_offs import warn_if_gamed
 from keras_eum.utilities._lookup import UtilityLike
 
@@ -70,31 +72,6 @@ class UtilityLoss(keras.losses.Loss):
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
         # The base class would weight the finished scalar, and cast the labels.
-        return self._compute(y_true, y_pred, sample_weight)
-
-    def call(self, y_true: Any, y_pred: Any) -> Tensor:
-        return self._compute(y_true, y_pred, None)
-
-    def get_config(self) -> dict[str, Any]:
-        extra = {"extra_loss": _extra_loss.serialize(self.extra_loss)}
-        return {
-            **({**extra, "extra_weight": self.extra_weight} if self.extra_loss else {}),
-            "utility": self.utility._serialize(),
-            "task": self.task,
-            "from_logits": self.from_logits,
-            "ignore_class": self.ignore_class,
-            "gradient": self.gradient,
-            "name": self.name,
-        }
-
-    def _compute(
-        self,
-        y_true: Any,
-        y_pred: Any,
-        sample_weight: Any,
-        price_at: Callable[[Counts], Counts] | None = None,
-    ) -> Tensor:
-        """The loss. `price_at` maps the batch's counts to those that set the prices."""
         rows = read_rows(
             y_true,
             y_pred,
@@ -103,11 +80,27 @@ class UtilityLoss(keras.losses.Loss):
             from_logits=self.from_logits,
             ignore_class=self.ignore_class,
         )
-        return self._of_rows(rows, y_pred, price_at)
+        return self._of_rows(rows, y_pred, _surrogates.price_source.get())
+
+    def call(self, y_true: Any, y_pred: Any) -> Tensor:
+        return UtilityLoss.__call__(self, y_true, y_pred)
+
+    def get_config(self) -> dict[str, Any]:
+        extra = {"extra_loss": _extra_loss.serialize(self.extra_loss)}
+        return {
+            **({**extra, "extra_weight": self.extra_weight} if self.extra_loss else {}),
+            "utility": serialize(self.utility),
+            "task": self.task,
+            "from_logits": self.from_logits,
+            "ignore_class": self.ignore_class,
+            "gradient": self.gradient,
+            "name": self.name,
+        }
 
     def _of_rows(
         self, rows: Rows, y_pred: Any, price_at: Callable[[Counts], Counts] | None = None
     ) -> Tensor:
+        """`price_at` maps the batch's counts to those that set the prices."""
         objective = Objective(self.utility, rows.task, rows.num_labels)
         if not self._judged:
             self._judged = True
@@ -131,9 +124,7 @@ class UtilityLoss(keras.losses.Loss):
         else:
             surrogate = _surrogates.exact(local, prices)
 
-        utility = (
-            objective.smooth_value(shares) if objective.constrained else objective.value(counts)
-        )
+        utility = objective.smooth_value(shares) if objective.limits else objective.value(counts)
         value = ops.where(invalid > 0, float("nan"), 1 - utility) / _backend.replica_count()
         loss = _with_gradient_of(surrogate, ops.stop_gradient(value))
         if isinstance(self.extra_loss, UtilityLoss):
@@ -150,7 +141,7 @@ class UtilityLoss(keras.losses.Loss):
         if rows.task != "multiclass" or self.from_logits:
             return True
         sums = ops.sum(rows.outputs, axis=-1, keepdims=True)
-        return _backend.require(
+        return require(
             (ops.abs(sums - 1) < 0.05) | (rows.weights == 0),
             sums,
             "Each row of a multi-class `y_pred` must sum to 1",

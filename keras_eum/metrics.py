@@ -10,8 +10,10 @@ from keras import ops
 from keras_eum import _arguments, _backend, _keras_private, utilities
 from keras_eum._backend import Tensor
 from keras_eum._confusion import count
-from keras_eum._gains import Objective, select
-from keras_eum._tasks import Rows, Task, activate, check_task, read_rows
+from keras_eum._gains import select
+from keras_eum._objective import Objective, higher_is_better, serialize
+from keras_eum._rows.labelled import Rows, read_rows
+from keras_eum._tasks import Task, activate, check_task
 from keras_eum.utilities._lookup import UtilityLike
 
 __all__ = ["UtilityScore"]
@@ -67,7 +69,7 @@ class UtilityScore(keras.metrics.Metric):
         self.top_k = _arguments.optional_integer("top_k", top_k, least=1)
         self.soft = bool(soft)
         self._objective: Objective | None = None
-        _keras_private.set_direction(self, maximize=resolved._maximize)
+        _keras_private.set_direction(self, maximize=higher_is_better(resolved))
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         rows = read_rows(
@@ -101,7 +103,7 @@ class UtilityScore(keras.metrics.Metric):
 
     def get_config(self) -> dict[str, Any]:
         return {
-            "utility": self.utility._serialize(),
+            "utility": serialize(self.utility),
             "task": self.task,
             "from_logits": self.from_logits,
             "ignore_class": self.ignore_class,

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from keras_eum import _arguments
-from keras_eum._arrays import as_numeric_array, warn_if_misaligned
-from keras_eum._confusion import to_confusion, to_shares
-from keras_eum._tasks import Task, activate, check_task, read_rows
+from keras_eum._rows.arrays import as_numeric_array, warn_if_misaligned
+from keras_eum._rows.labelled import read_rows
+from keras_eum._tasks import Task, activate, check_task
 from keras_eum.baselines import OnlineFrankWolfe
 from keras_eum.decisions._label_sweeps import LabelSweeps
 from keras_eum.decisions._problem import Problem
@@ -61,15 +61,13 @@ def utility_curve(
     else:
         threshold = _arguments.number("threshold", threshold, least=0, most=1)
     grid = np.union1d(np.linspace(0, 1, 401), [threshold])
-    confusion = to_confusion(to_shares(tuple(sweeps.counts_at_each(grid))), objective.task)
-    ax = _axes(ax)
-    constrained = objective.constrained
-    main = constrained._objective if constrained else objective.utility
-    values = np.asarray(main(confusion))
-    ax.plot(grid, values, label=main.name)
-    for limit in constrained._limits if constrained else ():
+    counts, ax = tuple(sweeps.counts_at_each(grid)), _axes(ax)
+    main, *bounded = objective.parts
+    values = main.value(counts)
+    ax.plot(grid, values, label=main.utility.name)
+    for limit, part in zip(objective.limits, bounded, strict=True):
         label = f"{limit.utility.name} ({'≥' if limit.is_floor else '≤'} {limit.bound:g})"
-        (line,) = ax.plot(grid, np.asarray(limit.utility(confusion)), label=label)
+        (line,) = ax.plot(grid, part.value(counts), label=label)
         ax.axhline(limit.bound, color=line.get_color(), linestyle=":", linewidth=1)
     chosen = values[np.searchsorted(grid, threshold)]
     ax.axvline(threshold, color="gray", linestyle="--", linewidth=1)
@@ -104,6 +102,7 @@ def reliability_diagram(
         from_logits=from_logits,
         name="probabilities",
         saturate=True,
+        on_host=True,
     )
     outputs = activate(rows.outputs, rows.task) if from_logits else rows.outputs
     p, y, w = (part.ravel() for part in np.broadcast_arrays(outputs, rows.labels, rows.weights))
@@ -153,14 +152,12 @@ def stream_history(
     for start, end in pairwise(ends):
         copy.replay(p[start:end], y[start:end])
         objective, labelled = copy._labelled()
-        parts = objective.constrained._parts if objective.constrained else [objective.utility]
-        confusion = to_confusion(to_shares(labelled), objective.task)
-        values.append([float(part(confusion)) for part in parts])
+        values.append([float(part.value(labelled)) for part in objective.parts])
         if objective.budget is None and isinstance(copy, OMMA):
             thresholds.append(copy.thresholds().clip(0, 1))
     ax, seen = _axes(ax), ends[1:]
-    for part, series in zip(parts, np.transpose(values), strict=True):
-        ax.plot(seen, series, linewidth=2, label=f"running {part.name}")
+    for part, series in zip(objective.parts, np.transpose(values), strict=True):
+        ax.plot(seen, series, linewidth=2, label=f"running {part.utility.name}")
     if thresholds and objective.num_labels > _MOST_THRESHOLD_LINES:
         low, median, high = np.percentile(thresholds, [10, 50, 90], axis=1)
         (line,) = ax.plot(seen, median, "--", label="thresholds: median, and 10 to 90%")

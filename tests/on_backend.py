@@ -1,15 +1,16 @@
-"""Prints losses, gradients and scores as JSON, on whichever backend Keras is set to."""
+"""Prints what the package computes as JSON, on whichever backend Keras is set to."""
 
 import json
 
 import keras
 import numpy as np
+import pytest
 
 import keras_eum as eum
-from tests.support import TASK_UTILITIES, money, network, table
+from tests.support import TASK_UTILITIES, money, network, own_f1, stream, table
 
 
-def numbers():
+def training():
     found = []
     cases = [(task, utility, "log") for task, utility in TASK_UTILITIES]
     cases += [("multiclass", money, "log"), ("multiclass", "g_mean", "exact")]
@@ -30,6 +31,60 @@ def numbers():
         found += [float(logs.history[name][0]) for name in sorted(logs.history)]
         found += np.concatenate([np.ravel(weight) for weight in model.get_weights()]).tolist()
     return found
+
+
+def refusal():
+    x, y = table("binary")
+    model = eum.EUMModel(network("binary"), weight_decay=1)
+    compiles = keras.backend.backend() != "torch"
+    model.compile("adam", loss=eum.losses.UtilityLoss("f1"), jit_compile=compiles)
+    before = model.get_weights()
+    with pytest.raises(ValueError, match=r"`y_true` must hold 0 or 1.*Received: 3"):
+        model.fit(x, 3 * y, epochs=2, verbose=0)
+    np.testing.assert_equal(model.get_weights(), before)
+    return [int(model.optimizer.iterations.numpy())]
+
+
+def rules():
+    floor = eum.utilities.Constrained("precision", at_least={"recall": 0.8})
+    cases = [*TASK_UTILITIES, ("binary", floor), ("multiclass", money), ("multilabel", own_f1)]
+    cases += [("multiclass", "min_recall"), ("multiclass", "quadratic_kappa")]
+    found = []
+    for task, utility in cases:
+        p, y = stream(task, 120)
+        given = keras.ops.convert_to_tensor(p), keras.ops.convert_to_tensor(y)
+        for fit in (eum.decisions.tune_thresholds, eum.decisions.frank_wolfe):
+            rule = fit(utility, given[1], given[0], task=task, sample_weight=np.linspace(1, 2, 120))
+            found += [*rule.get_weights(), rule(stream(task, 120, seed=1)[0])]
+        found.append(eum.decisions.block_coordinate_ascent(utility, p, task=task))
+    p, y = stream("multilabel")
+    options = {"task": "multilabel", "from_logits": True}
+    found.append(eum.decisions.frank_wolfe("f1_micro", y, 4 * p - 2, top_k=2, **options)(4 * p - 2))
+    found.append(eum.decisions.tune_thresholds("f1_macro", y, 4 * p - 2, **options).thresholds())
+    return found
+
+
+def calibrations():
+    found = []
+    for task in ("binary", "multiclass", "multilabel"):
+        p, y = stream(task)
+        layer = eum.layers.Calibration(task=task)
+        layer.adapt(p**2 / 2, y)
+        found.append(layer(p))
+    return found
+
+
+def merged():
+    common = np.array([1, 0, 1, 0, 0, 0, 0.99, 4, 0, 1, 1, 1, 1, 0, 0, 0, 0]) + 0.0
+    change = np.array([0, 0, 0, 0, 0, 0, 0, 3, 1, 1, 0, 0, 1, 0.3, 0.7, 0, 0])
+    return [eum.merge_states(common, [common + change, common + 2 * change])]
+
+
+def numbers():
+    return {
+        part.__name__: [float(v) for one in part() for v in keras.ops.convert_to_numpy(one).ravel()]
+        for part in (training, refusal, rules, calibrations, merged)
+    }
 
 
 if __name__ == "__main__":

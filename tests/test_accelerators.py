@@ -1,5 +1,6 @@
 """What can be checked for GPUs and TPUs without one."""
 
+import functools
 import json
 
 import keras
@@ -113,8 +114,16 @@ def test_ommas_graphs_have_gpu_kernels(utility, options):
     assert not without_gpu_kernel(tf.function(everything).get_concrete_function(p, y))
 
 
-def test_jax_gives_the_same_numbers_without_tensorflow():
+@functools.cache
+def on_tensorflow():
+    return on_backend.numbers()
+
+
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_other_backends_give_the_same_numbers_without_tensorflow(backend):
     script = "import runpy, sys; sys.modules['tensorflow'] = None;"
     script += "runpy.run_module('tests.on_backend', run_name='__main__')"
-    on_jax = json.loads(run_python("-c", script, KERAS_BACKEND="jax", JAX_PLATFORMS="cpu"))
-    np.testing.assert_allclose(on_jax, on_backend.numbers(), atol=1e-5, equal_nan=False)
+    found = json.loads(run_python("-c", script, KERAS_BACKEND=backend, JAX_PLATFORMS="cpu"))
+    assert found.keys() == on_tensorflow().keys()
+    for part, expected in on_tensorflow().items():
+        np.testing.assert_allclose(found[part], expected, atol=1e-5, equal_nan=False, err_msg=part)

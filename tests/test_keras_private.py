@@ -29,3 +29,10 @@ def test_direction():
 def test_symbolic_build():
     parameters = inspect.signature(keras.Model._maybe_symbolic_build).parameters
     assert list(parameters) == ["self", "iterator", "data_batch"]
+
+
+def test_logged_loss():
+    model, y = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), tf.ones((2, 1))
+    model.compile("sgd", loss="mse")
+    assert _keras_private.logged_loss(model, y, y, 3 * y, None) == 4
+    assert model.get_metrics_result() == {"loss": 4}

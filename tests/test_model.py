@@ -154,3 +154,42 @@ def test_named_outputs_and_stock_export(tmp_path):
     model.export(str(tmp_path), verbose=False)
     loaded = tf.saved_model.load(str(tmp_path))
     np.testing.assert_allclose(loaded.serve(x), model(x), atol=1e-6)
+
+
+def everything_learned(model):
+    return [variable.numpy() for variable in (*model.weights, *model.optimizer.variables)]
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
+def test_a_bad_batch_under_xla_changes_nothing_and_ends_fit(policy):
+    keras.config.set_dtype_policy(policy)
+    x, y = table("multiclass")
+    model = eum.EUMModel(network("multiclass", normalize=True), weight_decay=1, count_momentum=0.5)
+    model.compile("adam", loss=UtilityLoss("f1_macro"), jit_compile=True)
+    bad, epochs = np.where(np.arange(64) == 9, 7, y), []
+    counting = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: epochs.append(epoch))
+    with pytest.raises(ValueError, match=r"`y_true` must hold class indices from 0 to 3.*: 7"):
+        model.fit(x, bad, 64, 3, 0, [counting])
+    assert epochs == [] and model.optimizer.iterations == 0
+    model.fit(x, y, batch_size=64, verbose=0)
+    before = everything_learned(model)
+    assert np.isnan(model.train_on_batch(x, bad))
+    np.testing.assert_equal(everything_learned(model), before)
+    with pytest.raises(ValueError, match=r"`sample_weight` must be finite and not negative.*: -2"):
+        model.fit(x, y, sample_weight=np.full(64, -2.0), batch_size=64, verbose=0)
+    np.testing.assert_equal(everything_learned(model), before)
+    with pytest.raises(ValueError, match="class indices"):
+        model.fit(x, y, validation_data=(x, bad), batch_size=64, verbose=0)
+
+
+def test_the_training_step_is_kerass_own_with_the_decay_as_a_regularizer():
+    x, y = table("binary")
+    ours, plain = compiled(weight_decay=0.3), network("binary")
+    for layer in plain.layers:
+        layer.kernel.regularizer = keras.regularizers.L2(0.15)
+    plain.set_weights(ours.get_weights())
+    plain.compile("adam", loss=UtilityLoss("f1"))
+    logs = [one.fit(x, y, 24, 2, 0, shuffle=False).history["loss"] for one in (ours, plain)]
+    np.testing.assert_allclose(*logs, rtol=1e-5)
+    for found, expected in zip(*map(everything_learned, (ours, plain)), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-6)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from keras_eum._backend import Tensor, after, compiled, require, tf
+from keras_eum._backend import Tensor, after, compiled, tf
+from keras_eum._checks import require
 from keras_eum._confusion import Counts, add, count, row_counts
 from keras_eum._online import requests, walks
 from keras_eum._online.policy import Policy, Walk, countable, doubled
@@ -28,7 +29,7 @@ class Engine:
             self.objective.num_labels,
             self.objective.full_matrix,
             policy.correction_rate > 0,
-            self.objective.num_limits,
+            len(self.objective.limits),
             policy.decay,
             self.objective.goal,
         )
@@ -209,7 +210,7 @@ class Engine:
 
     def _check_utility(self, state: State) -> Tensor:
         """A user's utility with NaN prices would otherwise just stop predicting."""
-        if self.objective.utility._built_in:
+        if self.objective.built_in:
             return tf.constant(True)
         counts = self.policy.smoothed(add(state.labelled, state.pending))
         slope = self.objective.line(counts, state.multipliers).slope

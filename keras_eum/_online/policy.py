@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from keras_eum._backend import Tensor, tf
 from keras_eum._confusion import Counts, row_counts
-from keras_eum._gains import Objective, select
+from keras_eum._gains import select
+from keras_eum._objective import Objective
 from keras_eum._online.requests import Batch
 from keras_eum._tasks import shift_logits
 
@@ -96,7 +97,7 @@ class Policy:
         return tf.clip_by_value(offsets + step, -_LARGEST_OFFSET, _LARGEST_OFFSET)
 
     def next_multipliers(self, walk: Walk, rows: Tensor | float) -> Tensor:
-        if self.objective.constrained is None:
+        if not self.objective.limits:
             return walk.multipliers
         memory = walk.clock if self.decay == 1 else tf.minimum(walk.clock, 1 / (1 - self.decay))
         step = tf.minimum(_MULTIPLIER_PACE * tf.math.log1p(rows / (memory + _WARM_UP_ROWS)), 1.0)

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from keras_eum._arrays import as_tensor, warn_if_misaligned
-from keras_eum._backend import Tensor, in_xla, require, require_rows, tf
-from keras_eum._gains import Objective
-from keras_eum._tasks import (
-    LABEL_REMEDY,
-    Task,
-    align_labels,
-    column_count,
-    read_labels,
-    read_probabilities,
-    with_same_rows,
-)
+from keras_eum._backend import Tensor, in_xla, tf
+from keras_eum._checks import require, require_rows
+from keras_eum._objective import Objective
+from keras_eum._rows.arrays import as_tensor, warn_if_misaligned
+from keras_eum._rows.checks import LABEL_REMEDY
+from keras_eum._rows.labelled import align_labels, read_labels, with_same_rows
+from keras_eum._rows.outputs import read_probabilities
+from keras_eum._tasks import Task, column_count
 
 # Any of: probabilities, indices, y_true, decisions, receipt. Each `(rows, columns)`.
 Request = dict[str, Tensor]

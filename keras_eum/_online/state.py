@@ -19,9 +19,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_eum._arrays import as_numeric_array
-from keras_eum._backend import Tensor, after, require, tf
+from keras_eum._backend import Tensor, after
+from keras_eum._checks import require
 from keras_eum._confusion import Counts, stacked_shape
+from keras_eum._ops import constant, ops
+from keras_eum._rows.arrays import as_numeric_array
 from keras_eum._tasks import TASKS, Task
 
 VERSION = 1
@@ -117,9 +119,8 @@ class Layout:
 
     def adopt(self, name: str, vector: Tensor) -> Tensor:
         """A vector from outside, checked, and with this layout's decay."""
-        vector = tf.ensure_shape(vector, [self.size])
         header, decay = vector[:_FIXED], vector[_FIXED]
-        sound = tf.math.is_finite(vector) & (vector >= self._lowest)
+        sound = ops.isfinite(vector) & (vector >= self._lowest)
         checks = [
             require(header == self._fixed, header, f"`{name}` has another header", _REMEDY),
             require(sound, vector, f"`{name}` must hold finite counts of 0 or more", _REMEDY),
@@ -127,32 +128,35 @@ class Layout:
         if self.goal:
             marked = (decay < self.decay) & (decay > self.decay - _MARK_RANGE)
             own = ~marked | (decay == self._marked)
-            mark = tf.floor((self.decay - decay) / _MARK_UNIT)
+            mark = (self.decay - decay) // _MARK_UNIT
             problem = f"`{name}` {_OTHER_GOAL}. Its goal's checksum differs"
             checks.append(require(own, mark, problem, _OTHER_GOAL_REMEDY))
-        decay = tf.where(decay == self._marked, decay, tf.constant(self.decay, tf.float64))
-        return after(checks, tf.concat([header, [decay], vector[_FIXED + 1 :]], axis=0))
+        decay = ops.where(decay == self._marked, decay, constant(np.array([self.decay]), vector))
+        return after(checks, ops.concatenate([header, decay, vector[_FIXED + 1 :]]))
 
     def is_marked(self, vector: np.ndarray) -> bool:
         return bool(self.goal) and vector[_FIXED] == self._marked
 
     def clipped(self, vector: Tensor) -> Tensor:
         """Calls that overlapped may each have taken the same rows off a count."""
-        return tf.maximum(vector, self._lowest)
+        return ops.maximum(vector, constant(self._lowest, vector))
 
     def change(self, before: Tensor, new: Tensor, read_again: Callable[[], Tensor]) -> Tensor:
         """What to add for a call that led from `before` to `new`, even if others came between."""
         if self.decay == 1:
             return new - before
         clock = _HEADER.index("clock")
-        forgotten = 1 - tf.constant(self.decay, tf.float64) ** (new[clock] - before[clock])
+        forgotten = 1 - constant(np.array(self.decay), new) ** (new[clock] - before[clock])
         is_count = np.repeat([0.0, 1, 1, 0, 0], self._sizes)
         return new - before - forgotten * is_count * (read_again() - before)
 
     def unpack(self, vector: Tensor) -> State:
-        header, labelled, pending, offsets, multipliers = tf.split(vector, self._sizes)
+        header, labelled, pending, offsets, multipliers = ops.split(
+            vector, np.cumsum(self._sizes)[:-1].tolist()
+        )
         labelled, pending = (
-            tuple(tf.unstack(tf.reshape(part, self._counts_shape))) for part in (labelled, pending)
+            tuple(ops.unstack(ops.reshape(part, self._counts_shape)))
+            for part in (labelled, pending)
         )
         return State(labelled, pending, offsets, multipliers, header[-2], header[-1])
 
@@ -160,7 +164,7 @@ class Layout:
         """`origin` is the vector that the state grew from, whose header it keeps."""
         parts = [origin[: _FIXED + 1], state.clock, state.waiting, *state.labelled, *state.pending]
         parts += [state.offsets, state.multipliers]
-        return tf.concat([tf.reshape(part, [-1]) for part in parts], axis=0)
+        return ops.concatenate([ops.reshape(part, [-1]) for part in parts])
 
     @property
     def _counts_shape(self) -> tuple[int, ...]:
@@ -242,4 +246,4 @@ def merge_states(common: Any, states: Sequence[Any]) -> np.ndarray:
         clock=base.clock + rows.sum(),
         waiting=np.maximum(base.waiting + sum(one.waiting - base.waiting for one in replicas), 0),
     )
-    return layout.pack(merged, common).numpy()
+    return layout.pack(merged, common)

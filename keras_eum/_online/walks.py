@@ -27,7 +27,7 @@ def walk_batch(
     if batch.indices is not None:
         return _by_candidates(policy, walk, batch, length)
     only_counts_change = not (
-        objective.constrained
+        objective.limits
         or policy.decay < 1
         or (policy.correction_rate and batch.labels is not None)
     )
@@ -99,7 +99,7 @@ def _by_rows(policy: Policy, walk: Walk, batch: Batch, length: Tensor) -> tuple[
 
     # Without XLA each operation and loop variable costs about a microsecond a row.
     start = {"counts": pack(walk.counts[:cells])}
-    if policy.objective.constrained:
+    if policy.objective.limits:
         start["multipliers"] = walk.multipliers
     if policy.correction_rate and batch.labels is not None:
         start["offsets"] = walk.offsets

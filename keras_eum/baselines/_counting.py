@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import keras
-from keras import ops
 
-from keras_eum._backend import Tensor, tf
+from keras_eum._backend import Tensor
 from keras_eum._confusion import Counts
-from keras_eum._gains import Line, Objective, tie_tolerant
+from keras_eum._gains import Line, tie_tolerant
+from keras_eum._objective import Objective
+from keras_eum._ops import ops
 from keras_eum._tasks import Task
 from keras_eum.layers import OMMA, DecisionRule
 from keras_eum.utilities import FBeta, Utility
@@ -59,16 +60,19 @@ class OFO(OMMA):
 
 class _Differences(Objective):
     def gains(self, counts: Counts, p: Tensor, multipliers: Tensor | None = None) -> Tensor:
-        return self.greedy_gains(counts, p)
+        """What predicting each label adds to its utility, with `p` in place of the label."""
+        tp, fp, fn, tn = (part + ops.zeros_like(p) for part in counts)
+        predicted, left = (tp + p, fp + 1 - p, fn, tn), (tp, fp, fn + p, tn + 1 - p)
+        return self.label_values(predicted) - self.label_values(left)
 
     def line(self, counts: Counts, multipliers: Tensor | None = None) -> Line:
         """The threshold at which each gain turns positive, by bisection."""
-        low, high = tf.zeros_like(counts[0]), tf.ones_like(counts[0])
+        low, high = ops.zeros_like(counts[0]), ops.ones_like(counts[0])
         for _ in range(50):
             middle = (low + high) / 2
-            gains = self.greedy_gains(counts, middle) >= 0
-            low, high = tf.where(gains, low, middle), tf.where(gains, middle, high)
-        return Line(tf.ones_like(high), -high)
+            gains = self.gains(counts, middle) >= 0
+            low, high = ops.where(gains, low, middle), ops.where(gains, middle, high)
+        return Line(ops.ones_like(high), -high)
 
 
 @keras.saving.register_keras_serializable(package="keras_eum")

@@ -11,14 +11,14 @@ import keras
 import numpy as np
 
 from keras_eum import _arguments, _keras_private, utilities
-from keras_eum._arrays import as_numeric_array, as_tensor
 from keras_eum._backend import Tensor, require_tensorflow, tf
 from keras_eum._confusion import Counts, count
-from keras_eum._gains import Objective
+from keras_eum._objective import Objective, serialize
 from keras_eum._online import requests
+from keras_eum._rows.arrays import as_numeric_array, as_tensor
 from keras_eum._tasks import Task, check_task, column_count, resolve_task
 from keras_eum._trade_offs import warn_if_gamed
-from keras_eum.decisions._frank_wolfe import FrankWolfe, mixed_rule, plain_line
+from keras_eum.decisions._frank_wolfe import mixed_rule, plain_line, solve
 from keras_eum.layers import DecisionRule
 from keras_eum.utilities._lookup import UtilityLike
 
@@ -38,9 +38,8 @@ def _next_solve(rows: int) -> int:
 class _History:
     """Every row, with its probabilities in place of each label that has not arrived."""
 
-    def __init__(self, objective: Objective, smoothing: float, top_k: int | None) -> None:
-        self.objective, self._top_k = objective, top_k
-        self._solver = FrankWolfe(objective, smoothing)
+    def __init__(self, objective: Objective, smoothing: float) -> None:
+        self.objective, self._smoothing = objective, smoothing
         self.restore(np.zeros((0, 4, objective.num_labels)), np.zeros((0, objective.num_labels)))
 
     def restore(self, rows: np.ndarray, solved_labels: np.ndarray) -> None:
@@ -69,7 +68,8 @@ class _History:
         self.lines, self.mixture = [plain_line(self.objective)], np.ones(1)
         p = self._solved_rows = self.table()[: len(labels), 0]
         if len(labels):
-            self.lines, self.mixture, _ = self._solver.solve(labels, p, np.ones((len(p), 1)))
+            ones = np.ones((len(p), 1))
+            self.lines, self.mixture, _ = solve(self.objective, labels, p, ones, self._smoothing)
         self.rule = self.frozen(from_logits=False)
 
     def frozen(self, *, from_logits: bool) -> DecisionRule:
@@ -77,7 +77,7 @@ class _History:
             self.lines,
             self.mixture,
             self.objective.task,
-            self._top_k,
+            self.objective.top_k,
             self._solved_rows,
             from_logits,
         )
@@ -123,7 +123,7 @@ class OnlineFrankWolfe(keras.layers.Layer):
         if self._history is None:
             objective = self._objective(column_count("probabilities", input_shape))
             warn_if_gamed(objective)
-            self._history = _History(objective, self.smoothing, self.top_k)
+            self._history = _History(objective, self.smoothing)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape
@@ -208,14 +208,14 @@ class OnlineFrankWolfe(keras.layers.Layer):
             self.set_state(np.asarray(store["0"]))
 
     def get_config(self) -> dict[str, Any]:
-        return {"utility": self.utility._serialize(), "name": self.name, **self._options()}
+        return {"utility": serialize(self.utility), "name": self.name, **self._options()}
 
     def _objective(self, num_labels: int) -> Objective:
         return Objective(self.utility, resolve_task(self.task, num_labels), num_labels, self.top_k)
 
     def _labelled(self) -> tuple[Objective, Counts]:
         objective = self._kept().objective
-        _, labels, observed, decisions = tf.unstack(self._kept().table(), axis=1)
+        _, labels, observed, decisions = self._kept().table().swapaxes(0, 1)
         return objective, count(labels, decisions, observed, full_matrix=objective.full_matrix)
 
     def _options(self) -> dict[str, Any]:

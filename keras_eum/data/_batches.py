@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from keras_eum import _arguments, _labels
-from keras_eum._arrays import as_numeric_array, warn_if_misaligned
-from keras_eum._backend import Tensor, require, tf
+from keras_eum import _arguments
+from keras_eum._backend import Tensor, tf
+from keras_eum._checks import require
+from keras_eum._rows import checks
+from keras_eum._rows.arrays import as_numeric_array, warn_if_misaligned
 from keras_eum._tasks import Task, check_task
 from keras_eum.data._epochs import epochs, shared_seed
 from keras_eum.data._plans import ClassPlan, LabelPlan
@@ -119,7 +121,7 @@ def check_weights(sample_weight: Any, label_shape: tuple[int, ...]) -> np.ndarra
             f"`sample_weight` has shape {weights.shape}, but `y` has shape {label_shape}. "
             "Pass one weight for each row, or for each label."
         )
-    require(*_labels.weights("sample_weight", weights))
+    require(*checks.weights("sample_weight", weights))
     return weights.reshape(-1) if weights.size == len(weights) else weights
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from keras_eum import _labels
-from keras_eum._backend import Check, Tensor, after, assertion, require, tf
+from keras_eum._backend import Tensor, after, tf
+from keras_eum._checks import Check, assertion, require
+from keras_eum._rows import checks
 from keras_eum._tasks import Task, resolve_task
 
 _REMEDY = (
@@ -63,12 +64,12 @@ def read_strata(name: str, y: Any, task: Task | None, most_classes: int | None =
     flags = sparse.csr_matrix(y if sparse.issparse(y) or y.itemsize != 2 else y.astype("float32"))
     flags = flags.astype("float32")
     flags.sum_duplicates()
-    require(*_labels.flags(name, flags.data, _REMEDY))
+    require(*checks.flags(name, flags.data, _REMEDY))
     if multilabel:
         return (flags >= _POSITIVE).astype("float32")
     sums = np.asarray(flags.sum(axis=1)).ravel()
     require(
-        *_labels.distributions(
+        *checks.distributions(
             name, sums, "Give each row exactly one class, or pass task='multilabel'."
         )
     )
@@ -80,22 +81,22 @@ def strata_in_graph(name: str, y: Tensor, task: Task | None) -> Tensor:
     values = tf.cast(y, tf.float64)
     if y.shape[1:].num_elements() == 1:
         values = tf.reshape(values, [-1])
-        checks = [_one_column(name, values, task, None)]
+        found = [_one_column(name, values, task, None)]
         strata = tf.cast(
             values >= _POSITIVE if task in ("binary", "multilabel") else values, tf.int64
         )
     elif task == "multilabel":
-        checks, strata = (
-            [_labels.flags(name, values, _REMEDY)],
+        found, strata = (
+            [checks.flags(name, values, _REMEDY)],
             tf.cast(values >= _POSITIVE, tf.float64),
         )
     else:
         sums, strata = tf.reduce_sum(values, axis=-1), tf.argmax(values, axis=-1)
-        checks = [_labels.flags(name, values, _REMEDY), _labels.distributions(name, sums, _REMEDY)]
-    return after([assertion(*check) for check in checks], strata)
+        found = [checks.flags(name, values, _REMEDY), checks.distributions(name, sums, _REMEDY)]
+    return after([assertion(*check) for check in found], strata)
 
 
 def _one_column(name: str, values: Tensor, task: Task | None, most_classes: int | None) -> Check:
     if task in ("binary", "multilabel"):
-        return _labels.flags(name, values, _REMEDY)
-    return _labels.indices(name, values, most_classes, _REMEDY)
+        return checks.flags(name, values, _REMEDY)
+    return checks.indices(name, values, most_classes, _REMEDY)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from keras_eum import _arguments
-from keras_eum._backend import Tensor, after, assertion, tf
+from keras_eum._backend import Tensor, after, tf
+from keras_eum._checks import assertion
 from keras_eum._tasks import Task, check_task
 from keras_eum.data._census import RECOUNT, Census
 from keras_eum.data._epochs import epochs, shared_seed

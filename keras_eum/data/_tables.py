@@ -12,8 +12,8 @@ import keras
 import numpy as np
 from scipy import sparse
 
-from keras_eum._arrays import as_array
 from keras_eum._backend import Tensor, tf
+from keras_eum._rows.arrays import as_array
 
 Lookup = Callable[[Tensor], Any]
 

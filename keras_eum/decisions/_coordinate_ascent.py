@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from keras_eum import _arguments, utilities
-from keras_eum._arrays import as_tensor
-from keras_eum._backend import Tensor, compiled, doubles, require_tensorflow, tf
-from keras_eum._confusion import Counts, add, count, row_counts
-from keras_eum._gains import Objective, select
-from keras_eum._tasks import Task, check_task, column_count, read_probabilities, resolve_task
+from keras_eum._backend import to_numpy
+from keras_eum._confusion import Counts, add, count, no_empty_cells, row_counts, to_shares
+from keras_eum._gains import select
+from keras_eum._objective import Objective
+from keras_eum._rows.arrays import as_tensor
+from keras_eum._rows.outputs import read_probabilities
+from keras_eum._tasks import Task, check_task, column_count, resolve_task
 from keras_eum._trade_offs import warn_if_gamed
-from keras_eum.decisions._exchanges import Exchanges
+from keras_eum.decisions._exchanges import Exchanges, changes_of
 from keras_eum.decisions._frank_wolfe import plain_line
 from keras_eum.decisions._label_sweeps import LabelSweeps
-from keras_eum.decisions._problem import unmet_limits, warn_if_unmet
+from keras_eum.decisions._problem import warn_if_unmet
 from keras_eum.utilities._lookup import UtilityLike
 
 _MOST_SWEEPS = 100
 _TOLERANCE = 1e-6
 _SMOOTHING = 1e-6
+# Candidate counts in a block of rows: few enough to stay in the processor's cache.
+_BLOCK_ENTRIES = 2**17
 
 
 def block_coordinate_ascent(
@@ -46,11 +51,11 @@ def block_coordinate_ascent(
         seed: Sets the order in which rows are visited.
         from_logits: Whether `probabilities` holds logits.
     """
-    require_tensorflow("block_coordinate_ascent")
-    shape = tuple(as_tensor("probabilities", probabilities).shape)
+    given = as_tensor("probabilities", probabilities)
+    shape = tuple(given.shape)
     task = resolve_task(check_task(task), column_count("probabilities", shape))
-    p, _ = read_probabilities("probabilities", probabilities, task, None, from_logits=from_logits)
-    p = tf.cast(p, tf.float64)
+    p, _ = read_probabilities("probabilities", given, task, None, from_logits=from_logits)
+    p = to_numpy(p).astype("float64")
     top_k = _arguments.optional_integer("top_k", top_k, least=1)
     objective = Objective(utilities.get(utility), task, p.shape[1], top_k)
     if p.shape[0] == 0:
@@ -59,36 +64,31 @@ def block_coordinate_ascent(
         )
     warn_if_gamed(objective)
     rng = np.random.default_rng(seed)
-    rows, order_spec = doubles(*p.shape), tf.TensorSpec(p.shape[:1], tf.int32)
-    specs = objective.counts_spec, doubles(objective.num_limits), rows, rows, order_spec
-    sweep = compiled(lambda *arguments: _sweep(objective, *arguments), *specs, xla=True)
 
-    def expected(decisions: Tensor) -> Counts:
+    def expected(decisions: np.ndarray) -> Counts:
         return count(p, decisions, 1.0, full_matrix=objective.full_matrix)
 
     decisions = best = select(plain_line(objective).gains(p), objective.budget)
     counts = expected(decisions)
     value = best_value = float(objective.value(counts))
-    multipliers = tf.zeros(objective.num_limits, tf.float64)
+    multipliers = np.zeros(len(objective.limits))
     for _ in range(_MOST_SWEEPS):
-        order = tf.constant(rng.permutation(p.shape[0]), tf.int32)
-        decisions = sweep(counts, multipliers, p, decisions, order)
+        decisions = _sweep(objective, np.stack(counts), multipliers, p, decisions, rng)
         counts, previous = expected(decisions), value
         value = float(objective.value(counts))
         if value > best_value:
             best, best_value = decisions, value
-        if objective.constrained:
-            broken = bool(unmet_limits(objective, counts))
+        if objective.limits:
+            broken = bool(objective.unmet(counts))
             if not broken and abs(value - previous) < 100 * _TOLERANCE:
                 break
             # The multipliers would only approach the bound; a nudge takes them inside it.
             multipliers = objective.next_multipliers(counts, multipliers, 1.0) * (1 + 0.02 * broken)
         elif not value - previous >= _TOLERANCE:
             break
-    best = best.numpy()
-    if objective.constrained:
+    if objective.limits:
         gains = objective.gains(objective.smoothed(expected(best), _SMOOTHING), p, multipliers)
-        best = _settled(objective, p.numpy(), best, gains.numpy())
+        best = _settled(objective, p, best, gains)
     warn_if_unmet(objective, expected(best))
     return best.astype("float32").reshape(shape)
 
@@ -105,37 +105,61 @@ def _settled(
         margins = ranks - sweeps.ascend(sweeps.shared())
         starts.append(((margins >= 0).astype("float64"), margins))
     else:
-        starts.append((select(p, objective.budget).numpy(), p))
+        starts.append((select(p, objective.budget), p))
     exchanges = Exchanges(objective, p)
     return max((exchanges.improved(*start) for start in starts), key=lambda found: found[0])[1]
 
 
 def _sweep(
     objective: Objective,
-    counts: Counts,
-    multipliers: Tensor,
-    probabilities: Tensor,
-    decisions: Tensor,
-    order: Tensor,
-) -> Tensor:
-    def revisit(i: Tensor, counts: Counts, revised: Any) -> tuple[Tensor, Counts, Any]:
-        # Slicing would have XLA take `order` for a constant, and compile again for each sweep.
-        row = tf.gather(order, i)
-        p = tf.gather(probabilities, row)
-        rest = add(
-            counts,
-            row_counts(p, tf.gather(decisions, row), 1.0, full_matrix=objective.full_matrix),
-            -1.0,
-        )
-        at = objective.smoothed(tuple(tf.nn.relu(part) for part in rest), _SMOOTHING)
-        if objective.separable:
-            gains = objective.greedy_gains(at, p)
-        else:
-            gains = objective.gains(at, p, multipliers)
-        chosen = select(gains, objective.budget)
-        counts = add(rest, row_counts(p, chosen, 1.0, full_matrix=objective.full_matrix))
-        return i + 1, counts, revised.write(row, chosen)
+    counts: np.ndarray,
+    multipliers: np.ndarray,
+    p: np.ndarray,
+    decisions: np.ndarray,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Revisits every row, a block at a time."""
+    decisions = decisions.copy()
+    counts = np.stack(objective.smoothed(tuple(counts), _SMOOTHING))
+    blocks = math.ceil(len(p) / max(4, _BLOCK_ENTRIES // counts.size))
+    for rows in np.array_split(rng.permutation(len(p)), blocks):
+        block, held = p[rows], decisions[rows]
+        steps = select(_gains(objective, counts, multipliers, block, held), objective.budget) - held
+        movers = np.flatnonzero(steps.any(axis=1))
+        if movers.size:
+            changes = changes_of(objective, block[movers], steps[movers])
+            taken = _worth_taking(objective, counts, multipliers, changes)
+            decisions[rows[movers[taken]]] += steps[movers[taken]]
+            counts += changes[:, taken].sum(axis=1)
+    return decisions
 
-    num_rows, num_labels = probabilities.shape
-    revised = tf.TensorArray(tf.float64, num_rows, element_shape=[num_labels])
-    return tf.while_loop(lambda i, *_: i < num_rows, revisit, (0, counts, revised))[-1].stack()
+
+def _gains(
+    objective: Objective,
+    counts: np.ndarray,
+    multipliers: np.ndarray,
+    p: np.ndarray,
+    held: np.ndarray,
+) -> np.ndarray:
+    """What each label is worth to each row, if no other row moves."""
+    if not objective.separable:
+        own = row_counts(p, held, None, full_matrix=objective.full_matrix)
+        return objective.gains(add(tuple(counts), own, -1.0), p, multipliers)
+    flips = 1 - 2 * held
+    flipped = add(tuple(counts), tuple(changes_of(objective, p, flips)))
+    with no_empty_cells():
+        return flips * (objective.label_values(flipped) - objective.label_values(tuple(counts)))
+
+
+def _worth_taking(
+    objective: Objective, counts: np.ndarray, multipliers: np.ndarray, changes: np.ndarray
+) -> np.ndarray:
+    """Moves that pay alone may overshoot together: the best of them, as far as they still pay."""
+
+    def values(added: np.ndarray) -> np.ndarray:
+        trials = counts[:, None] + np.concatenate([0 * added[:, :1], added], axis=1)
+        found = objective.smooth_value(to_shares(tuple(trials)), multipliers)
+        return np.nan_to_num(found, nan=-np.inf)
+
+    order = np.argsort(-values(changes)[1:], kind="stable")
+    return order[: values(np.cumsum(changes[:, order], axis=1)).argmax()]

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from keras_eum._confusion import count
-from keras_eum._gains import Objective
+from keras_eum._objective import Objective
 from keras_eum.decisions import _search
 
 _MOST_MOVES = 96
@@ -21,7 +21,6 @@ _TOLERANCE = 1e-9
 class Exchanges:
     def __init__(self, objective: Objective, p: np.ndarray) -> None:
         self._objective, self._p = objective, p
-        self._evaluate = _search.values_function(objective)
         pairs = _search.MOST_ENTRIES // 4 // math.prod(objective.counts_shape)
         self._room = int(np.clip(math.isqrt(2 * pairs), 4, _MOST_MOVES))
 
@@ -29,17 +28,18 @@ class Exchanges:
         """The value reached, and its decisions. `gains` say which rows are the close calls."""
         decisions, p = decisions.copy(), self._p
         counts = np.stack(count(p, decisions, 1.0, full_matrix=self._objective.full_matrix))
-        value = self._evaluate(counts[:, None])[0]
+        value = self._objective.value(tuple(counts))
         for _ in range(_MOST_EXCHANGES):
             rows, steps = self._moves(decisions, gains)
-            changes = self._changes(p[rows], steps)
+            changes = changes_of(self._objective, p[rows], steps)
             first, second = np.triu_indices(len(rows))
             # Two moves must not touch the same entry; a move paired with itself stands alone.
             apart = (rows[first] != rows[second]) | ~(steps[first] * steps[second]).any(axis=1)
             first, second = first[apart | (first == second)], second[apart | (first == second)]
             both = (first != second).reshape(-1, *[1] * (changes.ndim - 2))
             trials = (counts[:, None] + changes[:, first] + both * changes[:, second]).clip(0)
-            values = self._evaluate(np.where(trials > 1e-9, trials, 0)) if len(rows) else [value]
+            trials[trials <= 1e-9] = 0
+            values = self._objective.value(tuple(trials)) if len(rows) else [value]
             best = int(np.nan_to_num(values, nan=-np.inf).argmax())
             if not values[best] > value + _TOLERANCE * abs(value):
                 break
@@ -72,11 +72,13 @@ class Exchanges:
         places = np.argpartition(costs, room)[:room] if costs.size > room else np.arange(costs.size)
         return places[costs[places] < np.inf]
 
-    def _changes(self, p: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """What each move adds to the stacked counts."""
-        if self._objective.full_matrix:
-            return (p[:, :, None] * steps[:, None, :])[None]
-        return np.stack([p, 1 - p, -p, p - 1]) * steps
+
+def changes_of(objective: Objective, p: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """What adding `steps` to each row's decisions adds to the stacked, expected counts."""
+    if objective.full_matrix:
+        return (p[:, :, None] * steps[:, None, :])[None]
+    hits = p * steps
+    return np.stack([hits, steps - hits, -hits, hits - steps])
 
 
 def _marks(labels: np.ndarray, columns: int) -> np.ndarray:

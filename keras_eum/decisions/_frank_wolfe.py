@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from keras_eum._backend import Tensor, compiled, doubles, tf
 from keras_eum._confusion import Counts, add, count, to_shares
-from keras_eum._gains import Line, Objective, select
+from keras_eum._gains import Line, select
+from keras_eum._objective import Objective
 from keras_eum._tasks import Task
 from keras_eum._trade_offs import warn_if_gamed
 from keras_eum.decisions._offset_sweeps import OffsetSweeps
-from keras_eum.decisions._problem import Problem, unmet_limits
+from keras_eum.decisions._problem import Problem
 from keras_eum.decisions._thresholds import SHRINKAGE, tuned_rule
 from keras_eum.layers._picks import turns_for
 from keras_eum.layers._rule import DecisionRule, make_rule
@@ -66,14 +66,15 @@ def frank_wolfe(
     )
     objective = problem.objective
     warn_if_gamed(objective)
-    solver = FrankWolfe(objective, _SMOOTHING)
-    lines, mixture, reached = solver.solve(problem.labels, problem.probabilities, problem.weights)
+    lines, mixture, reached = solve(
+        objective, problem.labels, problem.probabilities, problem.weights, _SMOOTHING
+    )
     best_single = int(np.nan_to_num(objective.value(reached), nan=-np.inf).argmax())
     alone = np.eye(len(lines))
     mixtures = [alone[best_single], mixture]
-    if objective.constrained:
+    if objective.limits:
         # The mixture ends on the boundary, give or take; a little of the safest rule decides.
-        safest = alone[objective.violations(reached).numpy().max(axis=-1).argmin()]
+        safest = alone[objective.violations(reached).max(axis=-1).argmin()]
         mixtures += [mixture + part * (safest - mixture) for part in np.geomspace(0.005, 1, 12)]
     rules = (
         mixed_rule(
@@ -87,11 +88,11 @@ def frank_wolfe(
         for weights in mixtures
     )
     rule = max(rules, key=problem.value_of)
-    if objective.constrained:
+    if objective.limits:
         # Prices trust the probabilities, so they cannot find a bound that only the labels reach.
         swept = _swept_rule(problem, lines[best_single])
         value = problem.value_of(rule)
-        lead = 0 if unmet_limits(objective, problem.counts_of(rule)) else _CLEAR_LEAD * abs(value)
+        lead = 0 if objective.unmet(problem.counts_of(rule)) else _CLEAR_LEAD * abs(value)
         rule = swept if problem.value_of(swept) > value + lead else rule
     return problem.checked(rule)
 
@@ -100,7 +101,7 @@ def _swept_rule(problem: Problem, start: Line) -> DecisionRule:
     if problem.top_k is None or start.offset is None:
         return tuned_rule(problem, SHRINKAGE)
     objective, zeros = problem.objective, np.zeros(problem.objective.num_labels)
-    gains = np.asarray(start.gains(problem.probabilities))
+    gains = start.gains(problem.probabilities)
     scale = abs(gains).max() or 1.0
     offsets = scale * OffsetSweeps(problem, gains / scale).ascend(zeros)
     line = Line(start.slope, start.offset + offsets)
@@ -132,52 +133,38 @@ def plain_line(objective: Objective) -> Line:
     return Line(np.eye(m), None) if objective.full_matrix else Line(np.ones(m), np.full(m, -0.5))
 
 
-class FrankWolfe:
-    """Traced once, so that it can solve again as rows arrive."""
+def solve(
+    objective: Objective, labels: np.ndarray, p: np.ndarray, weights: np.ndarray, smoothing: float
+) -> tuple[list[Line], np.ndarray, Counts]:
+    """The rules visited, their weights in the mixture, and the counts of each."""
 
-    def __init__(self, objective: Objective, smoothing: float) -> None:
-        self._objective, self._smoothing = objective, smoothing
-        rows = doubles(None, objective.num_labels)
-        specs = objective.counts_spec, doubles(objective.num_limits), rows, rows, rows
-        self._compiled_step = compiled(self._step, *specs)
+    def counts_of(line: Line) -> Counts:
+        decisions = select(line.gains(p), objective.budget)
+        return count(labels, decisions, weights, full_matrix=objective.full_matrix)
 
-    def solve(
-        self, labels: np.ndarray, probabilities: np.ndarray, weights: np.ndarray
-    ) -> tuple[list[Line], np.ndarray, Counts]:
-        """The rules visited, their weights in the mixture, and the counts of each."""
-        objective = self._objective
-        weights = np.broadcast_to(weights, labels.shape)
-        rows = tuple(tf.constant(part, tf.float64) for part in (labels, probabilities, weights))
-        lines, mixture = [plain_line(objective)], np.ones(1)
-        current = self._counts(lines[0], *rows)
-        reached = [current]
-        multipliers = tf.zeros(objective.num_limits, tf.float64)
-        for step in range(_MOST_STEPS * (2 if objective.constrained else 1)):
-            line, counts, size, gain, current = self._compiled_step(current, multipliers, *rows)
-            lines.append(line)
-            reached.append(counts)
-            mixture = np.append(mixture * (1 - float(size)), float(size))
-            stalled = not gain > 1e-6
-            if objective.constrained is None:
-                if stalled:
-                    break
-            elif stalled or step % _STEPS_FOR_EACH_MULTIPLIER == 0:
-                multipliers = objective.next_multipliers(current, multipliers, 1.0)
-        return lines, mixture, tuple(tf.stack(part) for part in zip(*reached, strict=True))
+    lines, mixture = [plain_line(objective)], np.ones(1)
+    current = counts_of(lines[0])
+    reached, multipliers = [current], np.zeros(len(objective.limits))
+    for step in range(_MOST_STEPS * (2 if objective.limits else 1)):
+        lines.append(objective.line(objective.smoothed(current, smoothing), multipliers))
+        reached.append(counts_of(lines[-1]))
+        direction = add(reached[-1], current, -1.0)
+        size, stalled = _best_step(objective, current, direction, multipliers)
+        current, mixture = add(current, direction, size), np.append(mixture * (1 - size), size)
+        if stalled and not objective.limits:
+            break
+        if objective.limits and (stalled or step % _STEPS_FOR_EACH_MULTIPLIER == 0):
+            multipliers = objective.next_multipliers(current, multipliers, 1.0)
+    return lines, mixture, tuple(np.stack(part) for part in zip(*reached, strict=True))
 
-    def _counts(self, line: Line, labels: Tensor, p: Tensor, weights: Tensor) -> Counts:
-        decisions = select(line.gains(p), self._objective.budget)
-        return count(labels, decisions, weights, full_matrix=self._objective.full_matrix)
 
-    def _step(self, current: Counts, multipliers: Tensor, *rows: Tensor) -> tuple[Any, ...]:
-        objective = self._objective
-        line = objective.line(objective.smoothed(current, self._smoothing), multipliers)
-        counts = self._counts(line, *rows)
-        direction = add(counts, current, -1.0)
-        sizes = tf.constant(_STEP_SIZES.reshape(-1, *[1] * len(current[0].shape)))
-        # A trace of smoothing only, so that a product of recalls can leave zero.
-        trials = objective.smoothed(add(current, direction, sizes), 1e-6)
-        values = objective.smooth_value(to_shares(trials), multipliers)
-        size = tf.gather(_STEP_SIZES, tf.argmax(values))
-        gain = (tf.reduce_max(values) - values[0]) / (tf.abs(values[0]) + 1e-30)
-        return line, counts, size, gain, add(current, direction, size)
+def _best_step(
+    objective: Objective, counts: Counts, direction: Counts, multipliers: np.ndarray
+) -> tuple[float, bool]:
+    """How far to go, and whether that gains next to nothing."""
+    sizes = _STEP_SIZES.reshape(-1, *[1] * counts[0].ndim)
+    # A trace of smoothing only, so that a product of recalls can leave zero.
+    trials = objective.smoothed(add(counts, direction, sizes), 1e-6)
+    values = objective.smooth_value(to_shares(trials), multipliers)
+    best = np.nan_to_num(values, nan=-np.inf).argmax()
+    return _STEP_SIZES[best], not values[best] - values[0] > 1e-6 * (abs(values[0]) + 1e-30)

@@ -7,13 +7,10 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from keras_eum._backend import Tensor, compiled, doubles, tf
-from keras_eum._confusion import Counts, to_confusion, to_shares
-from keras_eum._gains import Objective
-from keras_eum._tasks import LARGEST_LOGIT
-from keras_eum._validation_rows import finite_range
+from keras_eum._objective import Objective
+from keras_eum._rows.held_out import finite_range
+from keras_eum._rows.outputs import LARGEST_LOGIT
 from keras_eum.decisions import _search
-from keras_eum.utilities import Utility
 
 _SHARED_CUTS = 256
 # Candidate counts for one label, where the utility must be shown all labels for each candidate.
@@ -62,10 +59,6 @@ def _cuts_of(
     return thresholds, np.stack([tp, fp, tp[-1] - tp, fp[-1] - fp])
 
 
-def _average_of(utility: Utility) -> str | None:
-    return getattr(utility, "average", None) if utility._built_in else None
-
-
 class LabelSweeps:
     def __init__(
         self,
@@ -82,11 +75,7 @@ class LabelSweeps:
         self._cuts = [_cuts_of(*column, self.scale) for column in columns]
         self._scores = [np.unique(column) for column in scores.T]
         m = objective.num_labels
-        self._replaced = compiled(
-            self._with_label_replaced, doubles(4, m), doubles(m), doubles(4, None)
-        )
-        parts = objective.constrained._parts if objective.constrained else [objective.utility]
-        exhaustive = m == 1 or all(map(_average_of, parts))
+        exhaustive = m == 1 or all(part.average for part in objective.parts)
         self._room = len(scores) if exhaustive else max(64, _MOST_FULL_ENTRIES // m)
 
     def shared(self) -> np.ndarray:
@@ -97,7 +86,7 @@ class LabelSweeps:
         levels = np.linspace(0, 1, _SHARED_CUTS // 2)
         quantiles = (np.quantile(pool, levels) for pool in self._pools if pool.size)
         grid = np.concatenate([[plain, self.scale.highest], *quantiles])
-        values = _search.values_function(self._objective)(self.counts_at_each(grid))
+        values = self._objective.value(tuple(self.counts_at_each(grid)))
         return np.full(m, grid[_search.best(values, abs(grid - plain))])
 
     def counts_at_each(self, shared: np.ndarray) -> np.ndarray:
@@ -112,11 +101,10 @@ class LabelSweeps:
             for j, (cuts, options) in enumerate(self._cuts):
                 listed = _search.shortlist(abs(cuts - thresholds[j]), self._room)
                 cuts, options = cuts[listed], options[:, listed]
-                fixed = tf.constant(counts), tf.one_hot(j, m, dtype=tf.float64)
                 chunks = np.array_split(
                     options, 1 + options.size * m // (16 * _search.MOST_ENTRIES), 1
                 )
-                values = np.concatenate([self._replaced(*fixed, tf.constant(c)) for c in chunks])
+                values = np.concatenate([self._values_with(counts, j, c) for c in chunks])
                 stays = (options == counts[:, j, None]).all(axis=0)
                 best = _search.best(values, np.where(stays, -1, abs(cuts - thresholds[j])))
                 if m == 1 or not stays[best]:
@@ -129,28 +117,19 @@ class LabelSweeps:
         scores = self._scores[label]
         return self._cuts[label][1][:, len(scores) - np.searchsorted(scores, thresholds)]
 
-    def _with_label_replaced(self, counts: Tensor, mark: Tensor, options: Tensor) -> Tensor:
-        """The utility with the marked label's counts replaced by each of `options`."""
-        task, constrained = self._objective.task, self._objective.constrained
-        current = tf.reduce_sum(counts * mark, axis=-1, keepdims=True)
+    def _values_with(self, counts: np.ndarray, label: int, options: np.ndarray) -> np.ndarray:
+        """The utility with one label's counts replaced by each of `options`."""
+        marked = np.arange(counts.shape[1]) == label
 
-        def value(part: Utility, stacked: Tensor) -> Tensor:
-            cells: Counts = tuple(tf.unstack(stacked))
-            return part(to_confusion(to_shares(cells), task))
-
-        def replaced(part: Utility) -> Tensor:
+        def replaced(part: Objective) -> np.ndarray:
             # Built-in averages need not look at the other labels again for each option.
-            average = _average_of(part)
-            if task == "binary" or average is None:
-                return value(part, counts[:, None] * (1 - mark) + options[..., None] * mark)
-            if average == "micro":
-                others = tf.reduce_sum(counts * (1 - mark), axis=-1, keepdims=True)
-                return value(part, (others + options)[..., None])
-            support = counts[0] + counts[2] if average == "weighted" else tf.ones_like(mark)
-            share = tf.math.divide_no_nan(tf.reduce_sum(support * mark), tf.reduce_sum(support))
-            change = value(part, options[..., None]) - value(part, current)
-            return value(part, counts) + share * change
+            if part.task == "binary" or part.average is None:
+                return part.value(tuple(np.where(marked, options[..., None], counts[:, None])))
+            if part.average == "micro":
+                others = counts[:, ~marked].sum(axis=-1, keepdims=True)
+                return part.value(tuple((others + options)[..., None]))
+            support = counts[0] + counts[2] if part.average == "weighted" else np.ones(len(marked))
+            change = part.value(tuple(options[..., None])) - part.value(tuple(counts[:, marked]))
+            return part.value(tuple(counts)) + support[label] / (support.sum() or 1) * change
 
-        if constrained:
-            return constrained._rank([replaced(part) for part in constrained._parts])
-        return replaced(self._objective.utility)
+        return self._objective.combined([replaced(part) for part in self._objective.parts])

@@ -26,7 +26,6 @@ class OffsetSweeps:
         self._sizes = problem.labels.sum(axis=0)
         self._truths = np.nonzero(self._masses) if self._objective.full_matrix else None
         self._rows = np.arange(len(scores))
-        self._evaluate = _search.values_function(self._objective)
 
     def shared(self) -> np.ndarray:
         """The best power of the class priors to divide by."""
@@ -102,8 +101,8 @@ class OffsetSweeps:
     def _values(self, tallies: np.ndarray) -> np.ndarray:
         tallies = np.where(tallies > 1e-12 * self._totals.max(), tallies, 0)
         if self._objective.full_matrix:
-            return self._evaluate(tallies[None])
+            return self._objective.value((tallies,))
         # A trace of recall for each class gives a G-mean of zero a slope to climb.
         fp, tp = tallies[:, 0], np.maximum(tallies[:, 1], 1e-10 * self._support)
         fn, tn = self._support - tp, self._totals - self._support - fp
-        return self._evaluate(np.stack([tp, fp, fn, tn]).clip(0))
+        return self._objective.value((tp, fp, fn.clip(0), tn.clip(0)))

@@ -7,13 +7,14 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from keras import ops
 
 from keras_eum import _arguments, utilities
-from keras_eum._backend import require_tensorflow, tf
-from keras_eum._confusion import Counts, count, to_confusion, to_shares
-from keras_eum._gains import Objective
+from keras_eum._backend import to_numpy
+from keras_eum._confusion import Counts, count
+from keras_eum._objective import Objective
+from keras_eum._rows.held_out import read_validation_rows
 from keras_eum._tasks import Task, activate
-from keras_eum._validation_rows import read_validation_rows
 from keras_eum.layers import DecisionRule
 from keras_eum.utilities._lookup import UtilityLike
 
@@ -31,7 +32,6 @@ class Problem:
         ignore_class: int | None,
         from_logits: bool,
     ) -> None:
-        require_tensorflow("Fitting a decision rule")
         self.from_logits = bool(from_logits)
         rows = read_validation_rows(
             y_true,
@@ -50,13 +50,13 @@ class Problem:
     def probabilities(self) -> np.ndarray:
         if not self.from_logits:
             return self.outputs
-        activated = activate(self.outputs.astype("float32"), self.objective.task)
-        return activated.numpy().astype("float64")
+        # As the rule will compute them.
+        logits = ops.convert_to_tensor(self.outputs.astype("float32"))
+        return to_numpy(activate(logits, self.objective.task)).astype("float64")
 
     def counts_of(self, rule: DecisionRule) -> Counts:
-        decisions = tf.cast(rule(self.outputs), tf.float64)
-        labels, weights = tf.constant(self.labels), tf.constant(self.weights)
-        return count(labels, decisions, weights, full_matrix=self.objective.full_matrix)
+        decisions = to_numpy(rule(self.outputs.astype("float32"))).astype("float64")
+        return count(self.labels, decisions, self.weights, full_matrix=self.objective.full_matrix)
 
     def value_of(self, rule: DecisionRule) -> float:
         value = float(self.objective.value(self.counts_of(rule)))
@@ -73,20 +73,8 @@ class Problem:
         return rule
 
 
-def unmet_limits(objective: Objective, counts: Counts) -> list[str]:
-    if objective.constrained is None:
-        return []
-    confusion = to_confusion(to_shares(counts), objective.task)
-    return [
-        f"{limit.utility.name} is {float(value):.4f}, but must be at "
-        f"{'least' if limit.is_floor else 'most'} {limit.bound:g}"
-        for limit in objective.constrained._limits
-        if limit.excess(value := limit.utility(confusion)) > 0
-    ]
-
-
 def warn_if_unmet(objective: Objective, counts: Counts) -> None:
-    if unmet := unmet_limits(objective, counts):
+    if unmet := objective.unmet(counts):
         warnings.warn(
             f"The constraint cannot be met on these rows. At the nearest rule found, "
             f"{'; '.join(unmet)}. Loosen the bounds, or improve the model.",

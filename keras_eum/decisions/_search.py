@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
-
-from keras_eum._backend import compiled, doubles, tf
-from keras_eum._gains import Objective
 
 MOST_ROUNDS = 20
 MOST_ENTRIES = 2**21  # in one array of candidate counts
@@ -27,10 +22,3 @@ def shortlist(distance: np.ndarray, room: int) -> np.ndarray:
         return np.arange(len(distance))
     nearest = np.argpartition(distance, room)[:room]
     return np.union1d(nearest, np.linspace(0, len(distance) - 1, min(room, _SPREAD)).astype(int))
-
-
-def values_function(objective: Objective) -> Callable[[np.ndarray], np.ndarray]:
-    """From stacked counts with an axis of candidates second, to their values."""
-    parts, *shape = objective.counts_shape
-    values = compiled(lambda c: objective.value(tuple(tf.unstack(c))), doubles(parts, None, *shape))
-    return lambda counts: values(tf.constant(counts)).numpy()

@@ -8,12 +8,12 @@ import numpy as np
 
 from keras_eum import _arguments
 from keras_eum._gains import Line
+from keras_eum._rows.held_out import finite_range
 from keras_eum._tasks import Task
 from keras_eum._trade_offs import warn_if_gamed
-from keras_eum._validation_rows import finite_range
 from keras_eum.decisions._label_sweeps import LabelSweeps
 from keras_eum.decisions._offset_sweeps import OffsetSweeps
-from keras_eum.decisions._problem import Problem, unmet_limits
+from keras_eum.decisions._problem import Problem
 from keras_eum.layers._rule import DecisionRule, make_rule
 from keras_eum.utilities._lookup import UtilityLike
 
@@ -100,6 +100,6 @@ def tuned_rule(problem: Problem, shrinkage: float) -> DecisionRule:
         else:
             shrunk = shared + trust * (own - shared - np.average(own - shared, weights=trust))
         candidate = rule(shrunk)
-        if not unmet_limits(objective, problem.counts_of(candidate)):
+        if not objective.unmet(problem.counts_of(candidate)):
             return candidate
     return rule(own)

@@ -10,16 +10,9 @@ import numpy as np
 from keras import ops
 
 from keras_eum._backend import Tensor
-from keras_eum._tasks import (
-    LARGEST_LOGIT,
-    Task,
-    activate,
-    check_task,
-    column_count,
-    read_outputs,
-    resolve_task,
-)
-from keras_eum._validation_rows import finite_range, read_validation_rows
+from keras_eum._rows.held_out import finite_range, read_validation_rows
+from keras_eum._rows.outputs import LARGEST_LOGIT, read_outputs
+from keras_eum._tasks import Task, activate, check_task, column_count, resolve_task
 from keras_eum.layers import _calibration_fits
 
 # The weight `tails` is a softening, then the lowest and the highest logit. These change nothing,

@@ -13,7 +13,8 @@ import numpy as np
 from keras_eum import _arguments, _backend, _keras_private, utilities
 from keras_eum._backend import Tensor, tf
 from keras_eum._confusion import Counts, add
-from keras_eum._gains import Line, Objective
+from keras_eum._gains import Line
+from keras_eum._objective import Objective, serialize
 from keras_eum._online import requests, service
 from keras_eum._online.engine import Engine
 from keras_eum._online.policy import Policy
@@ -213,11 +214,11 @@ class OMMA(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         base = {"name": self.name, "trainable": self.trainable}
-        return {**base, "utility": self.utility._serialize(), **self._options()}
+        return {**base, "utility": serialize(self.utility), **self._options()}
 
     def _restore(self, state: Any, *, warn: bool) -> None:
         engine = self._engine(self.num_labels or Layout.of("state", state)[0].num_labels)
-        vector = engine.layout.adopt("state", engine.layout.accept("state", state)).numpy()
+        vector = engine.layout.adopt("state", engine.layout.accept("state", state))
         if warn and not engine.layout.is_marked(vector):
             _warn_if_far_off(engine.objective, engine.layout.unpack(vector))
         self.build((None, engine.objective.num_labels))
@@ -316,7 +317,7 @@ def _no_label_count() -> ValueError:
 
 def _warn_if_far_off(objective: Objective, state: State) -> None:
     """A state of release 0.1.0 does not name its goal, so only its counts can give it away."""
-    if objective.constrained is None or state.clock < 100:
+    if not objective.limits or state.clock < 100:
         return
     if np.max(objective.violations(add(state.labelled, state.pending))) > _FAR_OFF:
         warnings.warn(

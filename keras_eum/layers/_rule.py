@@ -12,7 +12,8 @@ from scipy import special
 
 from keras_eum._backend import Tensor
 from keras_eum._gains import Line, budget_of, select
-from keras_eum._tasks import Task, read_outputs, read_probabilities, shift_logits
+from keras_eum._rows.outputs import read_outputs, read_probabilities
+from keras_eum._tasks import Task, shift_logits
 from keras_eum.layers import _picks
 from keras_eum.layers._recording import Call, recorded
 
@@ -58,9 +59,10 @@ class DecisionRule(keras.layers.Layer):
                 "This rule has no thresholds: it ranks each row's labels, or mixes several "
                 "rules. Call it on probabilities to see its decisions."
             )
+        slopes, offsets = self.get_weights()[:2]
         if self._on_logits:
-            return special.expit(-self._offsets.numpy()[0].astype("float64"))
-        return break_even(Line(self._slopes.numpy()[0], self._offsets.numpy()[0]))
+            return special.expit(-offsets[0].astype("float64"))
+        return break_even(Line(slopes[0], offsets[0]))
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape["probabilities"] if isinstance(input_shape, Mapping) else input_shape

@@ -13,7 +13,8 @@ from keras_eum._backend import Tensor, after, require_tensorflow, tf
 from keras_eum._online import service
 from keras_eum._online.requests import Request
 from keras_eum._online.state import State
-from keras_eum._tasks import read_probabilities, resolve_task
+from keras_eum._rows.outputs import read_probabilities
+from keras_eum._tasks import resolve_task
 from keras_eum.layers import OMMA
 from keras_eum.layers._recording import recording
 from keras_eum.serving import _gaps, _inputs

@@ -15,11 +15,13 @@ from sklearn.utils.multiclass import check_classification_targets, type_of_targe
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from keras_eum import _arguments, _keras_private, decisions
-from keras_eum._arrays import warn_if_misaligned
-from keras_eum._backend import require_tensorflow
+from keras_eum._backend import require_tensorflow, to_numpy
 from keras_eum._confusion import count
-from keras_eum._gains import Objective, select
-from keras_eum._tasks import Task, activate, read_rows
+from keras_eum._gains import select
+from keras_eum._objective import Objective
+from keras_eum._rows.arrays import warn_if_misaligned
+from keras_eum._rows.labelled import read_rows
+from keras_eum._tasks import Task, activate
 from keras_eum.data import stratified_batches
 from keras_eum.data._batches import check_weights
 from keras_eum.layers import Calibration
@@ -132,7 +134,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         """Calibrated probabilities, with a column for each of `classes_`."""
         x = self._features(X)
         network, calibration, _ = self.model_.layers
-        p = calibration(_training.outputs_of(network, x)).numpy()
+        p = to_numpy(calibration(_training.outputs_of(network, x)))
         if self._task != "binary":
             return p
         return np.hstack([1 - p, p] if self._positive == 1 else [p, 1 - p])
@@ -337,7 +339,7 @@ def _validation_score(
     )
     p = activate(rows.outputs, rows.task) if from_logits else rows.outputs
     chosen = select(p - 0.5, objective.budget)
-    if objective.constrained and (objective.budget is None or objective.task == "multiclass"):
+    if objective.limits and (objective.budget is None or objective.task == "multiclass"):
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             chosen = decisions.tune_thresholds(
                 objective.utility, y, p, task=rows.task, sample_weight=weights

@@ -11,10 +11,11 @@ from sklearn.utils.multiclass import type_of_target, unique_labels
 from sklearn.utils.validation import column_or_1d
 
 from keras_eum import utilities
-from keras_eum._arrays import warn_if_misaligned
 from keras_eum._confusion import count
-from keras_eum._gains import Objective
-from keras_eum._tasks import Task, read_rows
+from keras_eum._objective import Objective, needs_matrix, with_numbered_labels
+from keras_eum._rows.arrays import warn_if_misaligned
+from keras_eum._rows.labelled import read_rows
+from keras_eum._tasks import Task
 from keras_eum.utilities import Utility
 from keras_eum.utilities._lookup import UtilityLike
 
@@ -55,7 +56,7 @@ class _OnTheEstimatorsClasses(_Scorer):
 def scored_classes(utility: UtilityLike, known: np.ndarray, y: Any) -> np.ndarray:
     """A class that training never saw counts as missed, where the utility allows it."""
     every = np.union1d(known, y)
-    return known if len(known) > 2 and utilities.get(utility)._needs_matrix(len(known)) else every
+    return known if len(known) > 2 and needs_matrix(utilities.get(utility), len(known)) else every
 
 
 def numbered(utility: UtilityLike, classes: Any, positive: Any = None) -> Utility:
@@ -63,7 +64,7 @@ def numbered(utility: UtilityLike, classes: Any, positive: Any = None) -> Utilit
     listed = np.asarray(classes).tolist()
     if positive is not None:
         listed = [next((one for one in listed if one != positive), None), positive]
-    return utilities.get(utility)._numbered(listed)
+    return with_numbered_labels(utilities.get(utility), listed)
 
 
 def utility_score(
@@ -90,7 +91,7 @@ def utility_score(
         else:
             y_true, y_pred = class_flags(y_true, classes), class_flags(y_pred, classes)
         utility = numbered(utility, classes, pos_label if task == "binary" else None)
-    rows = read_rows(y_true, y_pred, sample_weight, task=task, dtype="float64")
+    rows = read_rows(y_true, y_pred, sample_weight, task=task, on_host=True)
     objective = Objective(utilities.get(utility), task, rows.num_labels)
     counts = count(rows.labels, rows.outputs, rows.weights, full_matrix=objective.full_matrix)
     return float(objective.value(counts))

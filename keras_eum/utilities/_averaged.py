@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 import keras
-from keras import ops
 
 from keras_eum import _arguments
 from keras_eum._backend import Tensor
 from keras_eum._confusion import Confusion, occurs, to_confusion
+from keras_eum._ops import ops
 from keras_eum._tasks import Task
 from keras_eum.utilities import _formulas
 from keras_eum.utilities._base import Utility

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_eum._backend import Tensor, dtype_of, eagerly
+from keras_eum._backend import Tensor, dtype_of, eagerly, taking_arrays
 from keras_eum._confusion import Confusion, Counts, MatrixNotBuilt, to_confusion, to_counts
 from keras_eum._tasks import Task
 
@@ -68,9 +68,9 @@ class Utility:
         return f"<Utility {self.name}>"
 
     def _compute_one(self, counts: Counts, task: Task) -> Tensor:
-        dtype = dtype_of(counts[0])
+        dtype, counts = dtype_of(counts[0]), tuple(map(taking_arrays, counts))
         try:
-            value = self.compute(to_confusion(tuple(counts), task))
+            value = self.compute(to_confusion(counts, task))
         except MatrixNotBuilt:
             raise
         except Exception:

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
-from keras import ops
+import numpy as np
 
 from keras_eum import _arguments
 from keras_eum._backend import Tensor, dtype_of
 from keras_eum._confusion import Confusion, Counts, to_confusion, to_counts
+from keras_eum._ops import constant, ops
 from keras_eum._tasks import Task
 from keras_eum.utilities._base import Utility
 from keras_eum.utilities._lookup import UtilityLike, get
@@ -142,7 +143,7 @@ def _span(utility: Utility, confusion: Confusion) -> Tensor:
     counts = tuple(ops.stop_gradient(part) for part in to_counts(confusion))
     if len(counts) == 1:
         priors = ops.sum(counts[0], axis=-1, keepdims=True)
-        perfect: Counts = (priors * ops.eye(priors.shape[-2], dtype=dtype_of(priors)),)
+        perfect: Counts = (priors * constant(np.eye(priors.shape[-2]), priors),)
         chance: Counts = (priors * ops.swapaxes(priors, -1, -2),)
     else:
         yes, no = counts[0] + counts[2], counts[1] + counts[3]

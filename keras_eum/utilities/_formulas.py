@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from keras import ops
-
 from keras_eum._backend import Tensor
-from keras_eum._confusion import Confusion, occurs, ratio
+from keras_eum._confusion import Confusion, occurs, ratio, to_confusion
+from keras_eum._ops import ops
 
 Formula = Callable[[Confusion], Tensor]
 # Of class recalls and a 0/1 mark of the classes that occur, along the last axis.
@@ -26,8 +25,7 @@ def each_class(c: Confusion) -> Confusion:
     if c.task != "binary":
         return c
     pairs = ((c.tn, c.tp), (c.fn, c.fp), (c.fp, c.fn), (c.tp, c.tn))
-    tp, fp, fn, tn = (ops.concatenate(pair, axis=-1) for pair in pairs)
-    return Confusion(tp=tp, fp=fp, fn=fn, tn=tn, task="multiclass")
+    return to_confusion(tuple(ops.concatenate(pair, axis=-1) for pair in pairs), "multiclass")
 
 
 def _root(value: Tensor) -> Tensor:
@@ -110,7 +108,9 @@ def minimum(recalls: Tensor, present: Tensor) -> Tensor:
 
 def soft_minimum(recalls: Tensor, present: Tensor) -> Tensor:
     scaled = (recalls + 2 * (1 - present)) / _SOFT_MINIMUM_TEMPERATURE
-    return -_SOFT_MINIMUM_TEMPERATURE * ops.logsumexp(-scaled, axis=-1)
+    least = ops.stop_gradient(ops.min(scaled, axis=-1))
+    spread = ops.sum(ops.exp(least[..., None] - scaled), axis=-1)
+    return _SOFT_MINIMUM_TEMPERATURE * (least - ops.log(spread))
 
 
 # One value for a single-label task.

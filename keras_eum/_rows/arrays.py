@@ -10,19 +10,28 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_eum._backend import Tensor, dtype_of
+from keras_eum._backend import Tensor, dtype_of, is_array, to_numpy
 
 
 def as_tensor(name: str, values: Any) -> Tensor:
     """A numeric tensor of `values`, in the dtype that they have."""
     if not ops.is_tensor(values) or _is_ragged(values):
-        if hasattr(values, "toarray"):
-            values = values.toarray()
-        values = as_numeric_array(name, values)
+        values = as_host_array(name, values)
         return ops.convert_to_tensor(values, dtype=values.dtype.name)
     if dtype_of(values) == "string":
         raise _not_numbers(name, "a string tensor")
     return ops.convert_to_tensor(values, sparse=False)
+
+
+def as_host_array(name: str, values: Any) -> np.ndarray:
+    """A dense numeric array, also of a sparse matrix or of a tensor on any device."""
+    if ops.is_tensor(values) and not _is_ragged(values):
+        values = to_numpy(as_tensor(name, values))
+    return as_numeric_array(name, values.toarray() if hasattr(values, "toarray") else values)
+
+
+def as_like(name: str, values: Any, like: Tensor) -> Tensor:
+    return (as_host_array if is_array(like) else as_tensor)(name, values)
 
 
 def as_numeric_array(name: str, values: Any) -> np.ndarray:
@@ -47,7 +56,7 @@ def as_array(name: str, values: Any) -> np.ndarray:
     if _is_ragged(values):
         raise _unequal_rows(name, "a ragged tensor")
     try:
-        array = np.asarray(values)
+        array = to_numpy(values) if ops.is_tensor(values) else np.asarray(values)
         nested = array.dtype.kind == "O" and array.size and np.ndim(array.flat[0]) > 0
         return np.array(array.tolist()) if nested else array
     except ValueError as error:

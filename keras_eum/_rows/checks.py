@@ -1,12 +1,14 @@
-"""What a valid label or weight is. Only operators are used, so arrays and tensors both work."""
+"""What a valid output, label or weight is, in operators that arrays and tensors share."""
 
 from __future__ import annotations
 
-from keras_eum._backend import Check, Tensor
+from keras_eum._backend import Tensor
+from keras_eum._checks import Check
 
 # Smoothing or mixup in half precision leaves a row's sum this far from 1.
 _SUM_ROUNDING = 0.02
 _ROUNDING = 1e-6
+LABEL_REMEDY = "Encode the labels that way, or set `ignore_class` for those to leave out."
 
 
 def flags(name: str, labels: Tensor, remedy: str) -> Check:
@@ -30,3 +32,20 @@ def weights(name: str, values: Tensor) -> Check:
     holds = (values >= 0) & (values < float("inf"))
     remedy = "Use a weight of zero to leave a row out."
     return Check(holds, values, f"`{name}` must be finite and not negative", remedy)
+
+
+def outputs(name: str, values: Tensor, from_logits: bool) -> Check:
+    if from_logits:
+        return Check(
+            values < float("inf"),
+            values,
+            f"`{name}` must hold finite logits",
+            "Look for NaN in the model's inputs, or lower the learning rate.",
+        )
+    return Check(
+        (values >= -_ROUNDING) & (values <= 1 + _ROUNDING),
+        values,
+        f"`{name}` must hold probabilities between 0 and 1",
+        "For logits, pass from_logits=True to the function, layer or loss that reads them, or "
+        "that made the rule. For NaN, look at the model's inputs.",
+    )

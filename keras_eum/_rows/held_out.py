@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from keras import ops
 
 from keras_eum import _arguments
-from keras_eum._tasks import LARGEST_LOGIT, Task, check_task, read_rows
+from keras_eum._rows.labelled import read_rows
+from keras_eum._rows.outputs import LARGEST_LOGIT
+from keras_eum._tasks import Task, check_task
 
 _SMALLEST_FLOAT32 = np.finfo("float32").tiny
 
@@ -39,12 +40,12 @@ def read_validation_rows(
         task=check_task(task),
         from_logits=from_logits,
         ignore_class=_arguments.optional_integer("ignore_class", ignore_class),
-        dtype="float64",
+        on_host=True,
         name="probabilities",
         whole_rows=True,
         saturate=True,
     )
-    labels, exact, weights = map(ops.convert_to_numpy, (rows.labels, rows.outputs, rows.weights))
+    labels, exact, weights = rows.labels, rows.outputs, rows.weights
     kept = weights.any(axis=1)
     if not kept.any():
         raise ValueError("No row has weight. Check `sample_weight` and `ignore_class`.")

@@ -1,0 +1,101 @@
+"""Checks of values that work on arrays, in graphs and under XLA, which cannot raise."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+from keras import ops
+
+from keras_eum._backend import (
+    Tensor,
+    after,
+    in_xla,
+    is_array,
+    is_concrete,
+    on_tensorflow,
+    tf,
+    to_numpy,
+)
+
+_unraised: ContextVar[list[Check] | None] = ContextVar("unraised_checks", default=None)
+
+
+class Check(NamedTuple):
+    """The arguments of `require`."""
+
+    holds: Tensor
+    values: Tensor
+    problem: str
+    remedy: str
+
+    def unless(self, exempt: Tensor) -> Check:
+        return self._replace(holds=self.holds | exempt)
+
+    def culprit(self) -> Tensor:
+        # One of the two extremes is zero or both fail, so their larger shows a culprit.
+        failing = ops.where(self.holds, ops.zeros_like(self.values), self.values)
+        low, high = ops.min(failing, initial=0), ops.max(failing, initial=0)
+        return ops.where(-low > high, low, high)
+
+    def error(self, culprit: float) -> ValueError:
+        return ValueError(f"{self.problem}. Received: {culprit:.7g}. {self.remedy}")
+
+
+def require(holds: Tensor, values: Tensor, problem: str, remedy: str) -> Tensor:
+    """Checks that `holds` is true everywhere, and returns that as a scalar.
+
+    A failure raises at once on concrete values, and at run time in a TensorFlow
+    graph. XLA can do neither, so callers turn a false result into NaN.
+    """
+    check = Check(holds, values, problem, remedy)
+    if is_array(holds):
+        if not holds.all():
+            raise check.error(np.broadcast_to(values, holds.shape)[~holds][0])
+        return True
+    if len(holds.shape) == 2 and in_xla():
+        verdict = tf.reduce_sum(_failures_in_rows(holds)) == 0
+    else:
+        verdict = ops.all(holds)
+    if is_concrete(verdict):
+        return verdict if verdict else require(to_numpy(holds), to_numpy(values), problem, remedy)
+    if on_tensorflow() and not in_xla():
+        return after([assertion(*check)], verdict)
+    if (unraised := _unraised.get()) is not None:
+        unraised.append(check)
+    return verdict
+
+
+def require_rows(holds: Tensor, values: Tensor, problem: str, remedy: str) -> Tensor:
+    """As `require`, with a verdict for each row: where nothing can raise, the rest are served."""
+    if in_xla():
+        return _failures_in_rows(holds)[:, None] == 0
+    verdict, rows = require(holds, values, problem, remedy), ops.all(holds, axis=-1, keepdims=True)
+    return after([verdict], rows)
+
+
+def assertion(holds: Tensor, values: Tensor, problem: str, remedy: str) -> Any:
+    """`require` as an operation of a TensorFlow graph."""
+    culprit = Check(holds, values, problem, remedy).culprit()
+    return tf.raw_ops.Assert(
+        condition=tf.reduce_all(holds), data=[f"{problem}. Received:", culprit, remedy]
+    )
+
+
+def _failures_in_rows(holds: Tensor) -> Tensor:
+    # On a CPU, XLA multiplies several times faster than it reduces.
+    return tf.linalg.matvec(tf.cast(~holds, tf.float32), tf.ones(tf.shape(holds)[1:]))
+
+
+@contextmanager
+def unraised_checks() -> Iterator[list[Check]]:
+    """Collects the checks that could not raise, for a caller that can report them later."""
+    found: list[Check] = []
+    token = _unraised.set(found)
+    try:
+        yield found
+    finally:
+        _unraised.reset(token)

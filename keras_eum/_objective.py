@@ -1,0 +1,159 @@
+"""A utility bound to a task: its value, its prices and its bounds, on tensors or on arrays.
+
+Outside `utilities`, only this module reads a utility's private parts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from keras_eum import _backend
+from keras_eum._backend import Tensor, is_array
+from keras_eum._confusion import Counts, no_empty_cells, stacked_shape, to_confusion, to_shares
+from keras_eum._gains import Line, budget_of, line_of
+from keras_eum._ops import ops
+from keras_eum._tasks import Task
+from keras_eum.utilities._averaged import Averaged
+from keras_eum.utilities._base import Utility
+from keras_eum.utilities._constrained import STIFFNESS, Constrained, Limit
+
+
+def serialize(utility: Utility) -> Any:
+    return utility._serialize()
+
+
+def higher_is_better(utility: Utility) -> bool:
+    return utility._maximize
+
+
+def needs_matrix(utility: Utility, num_classes: int) -> bool:
+    return utility._needs_matrix(num_classes)
+
+
+def with_numbered_labels(utility: Utility, classes: Sequence[Any]) -> Utility:
+    """The same utility, with any `labels=` as places in `classes`."""
+    return utility._numbered(classes)
+
+
+class Objective:
+    """A utility bound to a task, a number of labels and a budget."""
+
+    def __init__(
+        self, utility: Utility, task: Task, num_labels: int, top_k: int | None = None
+    ) -> None:
+        self.utility, self.task, self.num_labels, self.top_k = utility, task, num_labels, top_k
+        self.budget = budget_of(task, num_labels, top_k)
+        utility._check(task, num_labels, top_k)
+        self.full_matrix = task == "multiclass" and utility._needs_matrix(num_labels)
+        if self.full_matrix and self.budget != 1:
+            raise utility._undefined(
+                f"top_k={top_k}", "The full matrix needs one class a row: drop `top_k`."
+            )
+        self.built_in = utility._built_in
+        # How a built-in utility averages over labels, if it does.
+        self.average = utility.average if isinstance(utility, Averaged) else None
+        self.limits: list[Limit] = utility._limits if isinstance(utility, Constrained) else []
+        self._on_arrays: dict[str, _backend.OnArrays] = {}
+
+    @property
+    def counts_shape(self) -> tuple[int, ...]:
+        return stacked_shape(self.num_labels, self.full_matrix)
+
+    @property
+    def separable(self) -> bool:
+        """Whether each label has a utility of its own, as `label_values` needs."""
+        return not self.limits and (self.task == "binary" or self.average == "macro")
+
+    def smoothed(self, counts: Counts, smoothing: float) -> Counts:
+        """Counts with `smoothing` more in each label's tp, fp and fn, and at least that in tn."""
+        if not self.full_matrix:
+            return tuple(part + smoothing for part in counts)
+        diagonal = np.eye(self.num_labels)
+        return (counts[0] + smoothing * (diagonal + (1 - diagonal) / (self.num_labels - 1)),)
+
+    def value(self, counts: Counts) -> Tensor:
+        if is_array(counts[0]) and not self.built_in:
+            return self._through_backend(self.value, counts)
+        return self.utility(to_confusion(to_shares(counts), self.task))
+
+    def smooth_value(self, shares: Counts, multipliers: Tensor | None = None) -> Tensor:
+        """The form that prices come from: without kinks, and with a penalty for each bound."""
+        if is_array(shares[0]) and not self.built_in:
+            return self._through_backend(self.smooth_value, shares, multipliers)
+        confusion = to_confusion(shares, self.task)
+        if isinstance(self.utility, Constrained):
+            return self.utility._smooth(confusion, multipliers)
+        return self.utility._smooth(confusion)
+
+    def label_values(self, counts: Counts) -> Tensor:
+        """Each label's own utility, `(..., m)`."""
+        if self.task == "binary":
+            return self.smooth_value(counts if self.built_in else to_shares(counts))[..., None]
+        return self.utility(to_confusion(tuple(part[..., None] for part in counts), "multilabel"))
+
+    def prices(self, shares: Counts, multipliers: Tensor | None = None) -> Counts:
+        """What one more unit of share in each cell is worth."""
+        return _backend.gradient(lambda at: self.smooth_value(at, multipliers), shares)
+
+    def line(self, counts: Counts, multipliers: Tensor | None = None) -> Line:
+        """The gains at smoothed counts."""
+        if is_array(counts[0]):
+            return line_of(self._through_backend(self._smoothed_prices, counts, multipliers))
+        return line_of(self._smoothed_prices(counts, multipliers))
+
+    def gains(self, counts: Counts, p: Tensor, multipliers: Tensor | None = None) -> Tensor:
+        return self.line(counts, multipliers).gains(p)
+
+    @cached_property
+    def parts(self) -> list[Objective]:
+        """What is maximized, and then what each limit bounds."""
+        if not isinstance(self.utility, Constrained):
+            return [self]
+        return [
+            Objective(one, self.task, self.num_labels, self.top_k) for one in self.utility._parts
+        ]
+
+    @property
+    def goal(self) -> str:
+        """What the bounds are, as text that is the same in any process. Empty without any."""
+        return self.utility._identity() if self.limits else ""
+
+    def combined(self, values: list[Tensor]) -> Tensor:
+        """The value, from that of each of `parts`."""
+        return self.utility._rank(values) if isinstance(self.utility, Constrained) else values[0]
+
+    def violations(self, counts: Counts) -> Tensor:
+        """`(..., limits)`, each in its bound's scale, and positive where the bound is broken."""
+        assert isinstance(self.utility, Constrained)
+        if is_array(counts[0]) and not self.built_in:
+            return self._through_backend(self.violations, counts)
+        return self.utility._violations(to_confusion(to_shares(counts), self.task))
+
+    def unmet(self, counts: Counts) -> list[str]:
+        """Each broken bound, in words."""
+        return [
+            f"{limit.utility.name} is {float(value):.4f}, but must be at "
+            f"{'least' if limit.is_floor else 'most'} {limit.bound:g}"
+            for limit, part in zip(self.limits, self.parts[1:], strict=True)
+            if limit.excess(value := part.value(counts)) > 0
+        ]
+
+    def next_multipliers(self, counts: Counts, multipliers: Tensor, step: Tensor) -> Tensor:
+        """Moves the Lagrange multipliers `step` of the way to today's pressure."""
+        return multipliers + step * ops.maximum(STIFFNESS * self.violations(counts), -multipliers)
+
+    def _smoothed_prices(self, counts: Counts, multipliers: Tensor | None = None) -> Counts:
+        # The scale of the counts changes no decision of a built-in utility.
+        shares = counts if self.built_in else to_shares(counts)
+        with no_empty_cells():
+            return self.prices(shares, multipliers)
+
+    def _through_backend(self, method: Callable[..., Any], counts: Counts, *others: Any) -> Any:
+        """Gradients and users' formulas need tensors."""
+        function = self._on_arrays.setdefault(method.__name__, _backend.OnArrays(method))
+        axes = counts[0].ndim - (2 if len(counts) == 1 else 1)
+        return function(axes, counts, *(other for other in others if other is not None))
