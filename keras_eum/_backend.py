@@ -6,7 +6,7 @@ import importlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import keras
@@ -85,6 +85,8 @@ def gradient(
     if keras.backend.backend() == "jax":
         return jax.grad(lambda point: function(point).sum())(at)
     if keras.backend.backend() == "torch":
+        if at[0].is_meta:  # Keras is only working out shapes
+            return at
         at = tuple(tensor.detach().requires_grad_() for tensor in at)
         with torch.enable_grad():
             value = function(at).sum()
@@ -117,10 +119,12 @@ class OnArrays:
     """A function of tensors as one of float64 arrays, compiled once for each kind of call.
 
     It takes a tuple of arrays with `axes` leading axes, which its results share, and others.
+    On JAX a user's formula stays in float32: an array of theirs keeps the first precision it met.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], *, built_in: bool) -> None:
         self._function = function
+        self._dtype = "float64" if built_in or keras.backend.backend() != "jax" else "float32"
         self._compiled: dict[Any, Any] = {}
 
     def __call__(self, axes: int, batched: Sequence[np.ndarray], *others: np.ndarray) -> Any:
@@ -130,15 +134,17 @@ class OnArrays:
             batched = [part.reshape(rows, *part.shape[axes:]) for part in batched]
         if axes and keras.backend.backend() == "jax":  # which compiles for each length
             batched = [np.resize(p, (2 ** rows.bit_length(), *p.shape[1:])) for p in batched]
-        arrays = keras.tree.map_structure(np.float64, (tuple(batched), *others))
+        arrays = keras.tree.map_structure(np.dtype(self._dtype).type, (tuple(batched), *others))
         function = self._compile(bool(axes), *arrays)
 
         def restored(result: Tensor) -> np.ndarray:
-            array = to_numpy(result)
+            array = to_numpy(result).astype("float64", copy=False)
             return array[:rows].reshape(*leading, *array.shape[1:]) if axes else array
 
-        with eagerly(), _keeping_float64():
-            results = function(*keras.tree.map_structure(_double, arrays))
+        wide = keras.backend.backend() == "jax" and self._dtype == "float64"
+        with eagerly(), jax.enable_x64(True) if wide else nullcontext():
+            tensor = partial(ops.convert_to_tensor, dtype=self._dtype)
+            results = function(*keras.tree.map_structure(tensor, arrays))
             return keras.tree.map_structure(restored, results)
 
     def _compile(self, any_length: bool, batched: Sequence[np.ndarray], *others: Any) -> Any:
@@ -155,14 +161,6 @@ class OnArrays:
 
 def _doubles(shape: Sequence[int | None]) -> Any:
     return tf.TensorSpec(shape, tf.float64)
-
-
-def _double(array: np.ndarray) -> Tensor:
-    return ops.convert_to_tensor(array, "float64")
-
-
-def _keeping_float64() -> Any:
-    return jax.enable_x64(True) if keras.backend.backend() == "jax" else nullcontext()
 
 
 def replica_count() -> int:
@@ -187,16 +185,19 @@ def is_concrete(tensor: Tensor) -> bool:
     """Whether the tensor's value can be read now, as it cannot while tracing."""
     if keras.backend.backend() == "jax":
         return not isinstance(tensor, jax.core.Tracer)
-    return not (on_tensorflow() and tf.is_symbolic_tensor(tensor))
+    return not (tf.is_symbolic_tensor(tensor) if on_tensorflow() else tensor.is_meta)
 
 
 @contextmanager
 def eagerly() -> Iterator[None]:
     """Computes on constants now, even while a graph is being traced."""
-    if keras.backend.backend() == "jax":
-        scope = nullcontext() if is_concrete(ops.ones(())) else jax.ensure_compile_time_eval()
-    else:
+    if on_tensorflow():
         scope = tf.init_scope() if in_graph() else nullcontext()
+    elif is_concrete(ops.ones(())):
+        scope = nullcontext()
+    else:
+        on_jax = keras.backend.backend() == "jax"
+        scope = jax.ensure_compile_time_eval() if on_jax else keras.device("cpu")
     with scope:
         yield
 

@@ -154,6 +154,7 @@ class Objective:
 
     def _through_backend(self, method: Callable[..., Any], counts: Counts, *others: Any) -> Any:
         """Gradients and users' formulas need tensors."""
-        function = self._on_arrays.setdefault(method.__name__, _backend.OnArrays(method))
+        function = _backend.OnArrays(method, built_in=self.built_in)
+        function = self._on_arrays.setdefault(method.__name__, function)
         axes = counts[0].ndim - (2 if len(counts) == 1 else 1)
         return function(axes, counts, *(other for other in others if other is not None))

@@ -24,7 +24,7 @@ class Refusals(keras.callbacks.Callback):
 
     def note(self, checks: list[Check]) -> None:
         """Adds to the step being traced. Only a batch that fails pays for finding its culprit."""
-        if not checks:
+        if not checks or keras.backend.backend() == "torch":  # whose checks raise by themselves
             return
         worded = [check._replace(holds=None, values=None) for check in checks]
         self._checks += [one for one in worded if one not in self._checks]
@@ -42,6 +42,8 @@ class Refusals(keras.callbacks.Callback):
         ops.cond(ops.all(ops.stack([ops.all(one.holds) for one in checks])), lambda: None, record)
 
     def on_train_begin(self, logs: Any = None) -> None:
+        # On JAX, reading `model` syncs its state, which no other thread may do.
+        self._fitted = self.model
         if on_tensorflow():
             self._first.assign([0, 0])
         else:
@@ -50,7 +52,7 @@ class Refusals(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         # Raising here would lose the weights on JAX, which returns them at the epoch's end.
         if np.isnan((logs or {}).get("loss", 0)) and self._error():
-            self.model.stop_training = True
+            self._fitted.stop_training = True
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if error := self._error():
@@ -63,7 +65,7 @@ class Refusals(keras.callbacks.Callback):
         if not self._checks:
             return None
         if on_tensorflow():
-            copies = self.model.distribute_strategy.experimental_local_results(self._first)
+            copies = self._fitted.distribute_strategy.experimental_local_results(self._first)
         else:
             jax.effects_barrier()
             copies = [self._first]
