@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import keras
 import numba
 import numpy as np
 import tensorflow as tf
@@ -16,7 +17,8 @@ import keras_eum as eum
 from benchmarks import timing
 from benchmarks.harness import Benchmark, Record, table, values
 
-ROWS = {1: 400_000, 14: 50_000, 195: 24_154, 2456: 4000}
+# Decisions stay under 32 MB, beyond which page faults would slow the numba loop.
+ROWS = {1: 400_000, 14: 50_000, 195: 24_154, 2456: 2000}
 AMAZONCAT_ROWS, AMAZONCAT_LABELS, CANDIDATES, REQUEST = 306_784, 13_330, 100, 4096
 
 
@@ -59,10 +61,14 @@ def graph_loop(probabilities: Any, formula: Any = f1) -> Any:
     return tf.scan(decide, p, ((tf.zeros_like(p[0]) + 0.3,) * 4, p[0]))[1]
 
 
-def exported(omma: eum.layers.OMMA, request: Any) -> Callable[[], Any]:
+def loaded(model: keras.Layer) -> Any:
     with tempfile.TemporaryDirectory() as folder:
-        eum.export_saved_model(omma, folder)
-        served = tf.saved_model.load(folder)
+        eum.export_saved_model(model, folder)
+        return tf.saved_model.load(folder)
+
+
+def exported(omma: eum.layers.OMMA, request: Any) -> Callable[[], Any]:
+    served = loaded(omma)
 
     def serve() -> Any:
         served.signatures["reset"]()
@@ -78,6 +84,29 @@ def tied(quick: bool) -> Record:
     return {
         "tied": [f"{len(request) / took['served']:,.0f}", f"{took['graph'] / took['served']:.2f}"]
     }
+
+
+def one_row(quick: bool) -> Record:
+    hidden = [keras.layers.Dense(128, "relu") for _ in range(2)]
+    network = keras.Sequential(
+        [keras.Input((54,), name="features"), *hidden, keras.layers.Dense(1, "sigmoid")]
+    )
+    omma, x, p = eum.layers.OMMA("f1", num_labels=1), tf.ones((1, 54)), tf.constant([[0.3]])
+    with tempfile.TemporaryDirectory() as folder:
+        network.export(folder, verbose=False)
+        bare = tf.saved_model.load(folder)
+    whole = loaded(keras.Sequential([keras.Input((54,), name="features"), network, omma]))
+    took = timing.seconds(
+        {
+            "bare": lambda: bare.signatures["serving_default"](features=x),
+            "export": lambda: whole.signatures["decide"](features=x),
+            "decide": lambda: omma.decide(p),
+            "call": lambda: omma(p),
+        },
+        100 if quick else 2000,
+    )
+    ratios = [f"{took[name] / took['bare']:.2f}" for name in ("export", "decide", "call")]
+    return {"one_row": [f"{1000 * took['bare']:.2f}", *ratios]}
 
 
 def dense(labels: int, quick: bool) -> Record:
@@ -102,7 +131,7 @@ def dense(labels: int, quick: bool) -> Record:
             "served": serve,
             "graph": lambda: graph_loop(request),
         },
-        3,
+        7,
     )
     speeds = f"{rows / took['xla']:,.0f}", f"{took['numba'] / took['xla']:.2f}"
     return {
@@ -169,11 +198,13 @@ def report(records: list[Record], images: Path) -> str:
         "Peak memory, whole stream over a tenth",
     ]
     ties = ["A G-mean export on equal probabilities, rows a second", "Over a plain graph loop"]
-    tables = {"dense": header, "tied": ties, "candidates": sparse}
+    single = ["One row: Keras's export of the bare network, ms", "Over that: the export's `decide`"]
+    single += ["`omma.decide(p)`", "`omma(p)`"]
+    tables = {"dense": header, "one_row": single, "tied": ties, "candidates": sparse}
     return "\n\n".join(table(columns, values(records, key)) for key, columns in tables.items())
 
 
-OTHERS = {"tied": tied, "candidates": candidates}
+OTHERS = {"one_row": one_row, "tied": tied, "candidates": candidates}
 BENCHMARK = Benchmark(
     lambda quick: [{"labels": labels} for labels in (*ROWS, *OTHERS)],
     lambda labels, quick: dense(labels, quick) if labels in ROWS else OTHERS[labels](quick),

@@ -36,6 +36,12 @@ def markdown(documented: Any) -> str:
     return re.sub(r"^ {4}([\w, ]+):", r"- `\1`:", text, flags=re.MULTILINE)
 
 
+def members(public: type) -> dict[str, Any]:
+    """A class's own members, and those of its private bases."""
+    hidden = [base for base in public.__bases__ if base.__name__ == "StreamingLayer"]
+    return {key: member for one in (public, *hidden) for key, member in vars(one).items()}
+
+
 def sections() -> Iterator[str]:
     yield "# API reference\n\nMade from the docstrings by `docs/make_api.py`."
     for suffix in MODULES:
@@ -48,7 +54,7 @@ def sections() -> Iterator[str]:
             is_class = inspect.isclass(public)
             call = signature(public.__init__ if is_class else public)
             yield f"### `{name}`\n\n`{name}{call}`\n\n{markdown(public)}"
-            for key, member in vars(public).items() if is_class else ():
+            for key, member in members(public).items() if is_class else ():
                 own = inspect.isfunction(member) and member.__module__.startswith("keras_eum")
                 if own and member.__doc__ and not key.startswith("_"):
                     yield f"#### `{name}.{key}{signature(member)}`\n\n{markdown(member)}"

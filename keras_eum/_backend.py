@@ -31,6 +31,8 @@ class _OnDemand:
 tf: Any = _OnDemand("tensorflow")
 jax: Any = _OnDemand("jax")
 torch: Any = _OnDemand("torch")
+_xla: Any = _OnDemand("tensorflow.compiler.tf2xla.python.xla")
+_variables: Any = _OnDemand("tensorflow.python.ops.resource_variable_ops")
 
 
 def on_tensorflow() -> bool:
@@ -113,6 +115,34 @@ def compiled(function: Callable[..., Any], *specs: Any, xla: bool = False) -> An
     """`function` as a graph for these specs, traced now and never again."""
     traced = tf.function(function, autograph=False, jit_compile=xla or None)
     return traced.get_concrete_function(*specs)
+
+
+def on_one_thread(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls `function` in a graph without the scheduler, which costs as much as small ops do."""
+    with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+        traced = tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
+        return traced(*arguments)
+
+
+def computed_once(values: Tensor) -> Tensor:
+    """XLA would otherwise repeat the work behind `values` in each of their uses."""
+    return _xla.optimization_barrier(values)[0] if in_xla() else values
+
+
+def on_host() -> Any:
+    return tf.device("/device:CPU:0")
+
+
+@contextmanager
+def plain_variables() -> Iterator[None]:
+    """Variables are made once and on the host, whatever the strategy or the default device."""
+
+    def create(_: Any, initial_value: Any, dtype: Any, name: str, **others: Any) -> Any:
+        with tf.init_scope(), on_host():
+            return _variables.ResourceVariable(initial_value, False, dtype=dtype, name=name)
+
+    with tf.variable_creator_scope(create):
+        yield
 
 
 class OnArrays:

@@ -64,7 +64,8 @@ def require(holds: Tensor, values: Tensor, problem: str, remedy: str) -> Tensor:
         return verdict if verdict else require(to_numpy(holds), to_numpy(values), problem, remedy)
     if on_tensorflow() and not in_xla():
         return after([assertion(*check)], verdict)
-    if (unraised := _unraised.get()) is not None:
+    unraised = _unraised.get()
+    if unraised is not None:
         unraised.append(check)
     return verdict
 

@@ -121,8 +121,8 @@ def to_confusion(counts: Counts, task: Task) -> Confusion:
 
 
 def to_counts(confusion: Confusion) -> Counts:
-    if confusion._matrix is not None:
-        return (confusion._matrix,)
+    if confusion._matrix is not None:  # noqa: SLF001
+        return (confusion._matrix,)  # noqa: SLF001
     return confusion.tp, confusion.fp, confusion.fn, confusion.tn
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
-from keras_eum._backend import Tensor, on_tensorflow, replica_count, tf
+from keras_eum._backend import Tensor, on_tensorflow, plain_variables, replica_count, tf
 
 
 def mask_of(outputs: Tensor) -> Tensor | None:
@@ -52,3 +52,11 @@ class BuildsFromOneReplica(keras.Model):
 
     def _first_replica(self, values: Any) -> Any:
         return self.distribute_strategy.experimental_local_results(values)[0]
+
+
+class HostVariable(keras.Variable):
+    """One variable on the host, even if Keras makes it later, or in a strategy's scope."""
+
+    def _initialize(self, value: Any) -> None:
+        with plain_variables():
+            super()._initialize(value)

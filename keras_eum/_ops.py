@@ -24,7 +24,6 @@ _NUMPY: dict[str, Callable[..., Any]] = {
     "sigmoid": special.expit,
     "softmax": special.softmax,
     "stop_gradient": lambda values: values,
-    "unstack": list,
 }
 # Those that Keras rounds, under their names in `jax.numpy` and `torch`.
 _ROUNDED = {"max": "amax", "min": "amin"} | {

@@ -128,7 +128,7 @@ class UtilityLoss(keras.losses.Loss):
         value = ops.where(invalid > 0, float("nan"), 1 - utility) / _backend.replica_count()
         loss = _with_gradient_of(surrogate, ops.stop_gradient(value))
         if isinstance(self.extra_loss, UtilityLoss):
-            extra = self.extra_loss._of_rows(rows, y_pred)
+            extra = self.extra_loss._of_rows(rows, y_pred)  # noqa: SLF001
         elif self.extra_loss is not None:
             own = per_weight * _extra_loss.weighted_sum(self.extra_loss, rows)
             (whole,) = _backend.sum_over_replicas([ops.stop_gradient(own)])

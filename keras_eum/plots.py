@@ -15,6 +15,7 @@ from keras_eum.baselines import OnlineFrankWolfe
 from keras_eum.decisions._label_sweeps import LabelSweeps
 from keras_eum.decisions._problem import Problem
 from keras_eum.layers import OMMA
+from keras_eum.layers._streaming import copy_of, labelled_counts
 from keras_eum.utilities._lookup import UtilityLike
 
 __all__ = ["reliability_diagram", "stream_history", "utility_curve"]
@@ -144,14 +145,12 @@ def stream_history(
             f"`probabilities` has {len(p)} rows and `y_true` has {len(y)}. Pass the same rows "
             "of each, at least one."
         )
-    copy = type(omma)(omma.utility, **omma._options())
-    if omma.built:
-        copy.set_state(omma.get_state())
+    copy = copy_of(omma)
     ends = np.unique(np.linspace(0, len(p), n_points + 1).astype(int))
     values, thresholds = [], []
     for start, end in pairwise(ends):
         copy.replay(p[start:end], y[start:end])
-        objective, labelled = copy._labelled()
+        objective, labelled = labelled_counts(copy)
         values.append([float(part.value(labelled)) for part in objective.parts])
         if objective.budget is None and isinstance(copy, OMMA):
             thresholds.append(copy.thresholds().clip(0, 1))

@@ -95,7 +95,7 @@ def test_bad_requests_change_nothing_and_hold_no_lock(tmp_path):
     p, y = stream("multilabel", 6)
     state = served("get_state")["state"]
     for name, inputs, message in [
-        ("decide", {"probabilities": p * np.nan}, "between 0 and 1"),
+        ("decide", {"probabilities": p * np.nan}, "`probabilities` holds NaN"),
         ("decide", {"probabilities": p + 1}, "between 0 and 1"),
         ("decide", {"probabilities": p.reshape(12, 2)}, "probabilities"),
         ("feedback", {"labels": 2 * y, "probabilities": p, "decisions": y}, "0 or 1"),

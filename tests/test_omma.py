@@ -14,6 +14,7 @@ from tensorflow.python.autograph.impl import conversion
 import keras_eum as eum
 from keras_eum import baselines
 from keras_eum.layers import OMMA
+from keras_eum.layers._omma import runner_of
 from tests.support import COSTS, cells, counts_in, flags, money, omma_f1_loop, own_f1, stream
 
 FLOOR = eum.utilities.Constrained("precision", at_least={"recall": 0.9})
@@ -219,10 +220,11 @@ def test_eight_threads_lose_no_row():
     assert omma.running_utility() == pytest.approx(metrics.f1_score(y, decisions))
 
 
-def test_batch_sizes_cause_no_new_traces(monkeypatch):
+def test_batch_sizes_cause_no_new_traces():
     traces = []
     omma = OMMA(lambda c: traces.append(1) or own_f1(c))
-    omma.decide(np.full((5, 1), 0.5))
+    for size in (1, 5):  # one row has a graph of its own
+        omma.decide(np.full((size, 1), 0.5))
     before = len(traces)
     for size in (0, 1, 77, 9000):
         assert omma.decide(np.full((size, 1), 0.5)).shape == (size, 1)
@@ -418,7 +420,7 @@ def test_overlapping_calls_forget_as_calls_in_turn_do():
         omma.set_state(before)
         omma.replay(p[rows], y[rows])
         results.append(omma.get_state())
-    total = results[0] + omma._served().engine.layout.change(before, results[1], lambda: results[0])
+    total = results[0] + runner_of(omma).store.layout.change(before, results[1], lambda: results[0])
     tp, fp, fn, tn = counts_in(total, 1)[0, :, 0]
     weights = 0.5 ** (np.arange(300)[::-1] / 50)
     np.testing.assert_allclose([tp + fn, fp + tn], [weights @ y, weights @ (1 - y)])

@@ -1,1 +1,1 @@
-"""The online algorithm on plain tensors, which `layers.OMMA` and exports both drive."""
+"""OMMA's inside. A call goes down through `runner`, `step`, `dense` or `candidates`, `policy`."""

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from keras_eum._backend import Tensor, tf
-from keras_eum._confusion import Counts, row_counts
+from keras_eum._backend import Tensor, computed_once, tf
+from keras_eum._confusion import Counts, add, row_counts
 from keras_eum._gains import select
 from keras_eum._objective import Objective
-from keras_eum._online.requests import Batch
+from keras_eum._online.state import Layout
+from keras_eum._rows.requests import Batch
 from keras_eum._tasks import shift_logits
 
 # Pending probabilities are multiples of this, so that their sums are exact in any order.
@@ -37,12 +39,58 @@ def countable(p: Tensor) -> Tensor:
     return tf.floor(p / _GRAIN + 0.5) * _GRAIN
 
 
+def scan(
+    next_row: Callable[[Any, Batch, Tensor], tuple[Tensor, Any]],
+    carry: Any,
+    rows: Batch,
+    length: Tensor,
+) -> tuple[Tensor, Any]:
+    """The decisions of the first `length` rows in turn, and the last carry."""
+
+    def body(i: Tensor, carry: Any, decided: Any) -> tuple[Tensor, Any, Any]:
+        decisions, carry = next_row(carry, rows.take(i), i)
+        return i + 1, carry, decided.write(i, tf.cast(decisions, tf.float32))
+
+    decided = tf.TensorArray(tf.float32, tf.shape(rows.p)[0], element_shape=rows.p.shape[1:])
+    _, carry, decided = tf.while_loop(lambda i, *_: i < length, body, (0, carry, decided))
+    return decided.stack(), carry
+
+
 @dataclass(frozen=True)
 class Policy:
     objective: Objective
     smoothing: float
     decay: float
     correction_rate: float
+
+    @property
+    def layout(self) -> Layout:
+        objective = self.objective
+        return Layout(
+            objective.task,
+            objective.num_labels,
+            objective.full_matrix,
+            self.correction_rate > 0,
+            len(objective.limits),
+            self.decay,
+            objective.goal,
+        )
+
+    def next_row(self, walk: Walk, row: Batch) -> tuple[Tensor, Walk]:
+        """OMMA itself: decide by the gradient at the counts so far, and count the row."""
+        p = self.corrected(row, walk.offsets)
+        decisions = self.choose(self.smoothed(walk.counts), walk.multipliers, p, row)
+        decisions = computed_once(decisions)
+        learns = self.learns_offsets(row)
+        return decisions, Walk(
+            add(tuple(map(self.aged, walk.counts)), self.added(row, p, decisions)),
+            self.next_offsets(walk.offsets, *self.surprises(row, p)) if learns else walk.offsets,
+            self.next_multipliers(walk, 1.0),
+            walk.clock + 1,
+        )
+
+    def learns_offsets(self, rows: Batch) -> bool:
+        return self.correction_rate > 0 and rows.labels is not None
 
     def corrected(self, rows: Batch, offsets: Tensor) -> Tensor:
         """`offsets` are those of the rows' own columns."""
@@ -72,11 +120,10 @@ class Policy:
         full_matrix = self.objective.full_matrix
         return row_counts(self.targets(rows, p), decisions, None, full_matrix=full_matrix)
 
-    def aged(self, counts: Counts, rows: Tensor | None = None) -> Counts:
+    def aged(self, counts: Tensor, rows: Tensor | None = None) -> Tensor:
         if self.decay == 1:
             return counts
-        factor = self.decay if rows is None else self.fading(rows)
-        return tuple(part * factor for part in counts)
+        return counts * (self.decay if rows is None else self.fading(rows))
 
     def fading(self, rows: Tensor) -> Tensor:
         return tf.constant(self.decay, tf.float64) ** doubled(rows)

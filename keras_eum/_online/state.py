@@ -21,7 +21,7 @@ import numpy as np
 
 from keras_eum._backend import Tensor, after
 from keras_eum._checks import require
-from keras_eum._confusion import Counts, stacked_shape
+from keras_eum._confusion import stacked_shape
 from keras_eum._ops import constant, ops
 from keras_eum._rows.arrays import as_numeric_array
 from keras_eum._tasks import TASKS, Task
@@ -47,8 +47,8 @@ _REMEDY = "Pass a state from `get_state` of a layer with the same task, labels a
 
 
 class State(NamedTuple):
-    labelled: Counts
-    pending: Counts
+    labelled: Tensor  # counts, stacked
+    pending: Tensor
     offsets: Tensor
     multipliers: Tensor
     clock: Tensor  # rows seen
@@ -151,20 +151,17 @@ class Layout:
         return new - before - forgotten * is_count * (read_again() - before)
 
     def unpack(self, vector: Tensor) -> State:
-        header, labelled, pending, offsets, multipliers = ops.split(
-            vector, np.cumsum(self._sizes)[:-1].tolist()
-        )
-        labelled, pending = (
-            tuple(ops.unstack(ops.reshape(part, self._counts_shape)))
-            for part in (labelled, pending)
-        )
-        return State(labelled, pending, offsets, multipliers, header[-2], header[-1])
+        ends = np.cumsum([_FIXED + 1, 1, 1, *self._sizes[1:-1]]).tolist()
+        _, clock, waiting, *counts, offsets, multipliers = ops.split(vector, ends)
+        labelled, pending = (ops.reshape(part, self._counts_shape) for part in counts)
+        clock, waiting = (ops.reshape(part, ()) for part in (clock, waiting))
+        return State(labelled, pending, offsets, multipliers, clock, waiting)
 
     def pack(self, state: State, origin: Tensor) -> Tensor:
         """`origin` is the vector that the state grew from, whose header it keeps."""
-        parts = [origin[: _FIXED + 1], state.clock, state.waiting, *state.labelled, *state.pending]
-        parts += [state.offsets, state.multipliers]
-        return ops.concatenate([ops.reshape(part, [-1]) for part in parts])
+        parts = [state.clock, state.waiting, state.labelled, state.pending]
+        flat = [ops.reshape(part, [-1]) for part in parts]
+        return ops.concatenate([origin[: _FIXED + 1], *flat, state.offsets, state.multipliers])
 
     @property
     def _counts_shape(self) -> tuple[int, ...]:
@@ -224,12 +221,11 @@ def merge_states(common: Any, states: Sequence[Any]) -> np.ndarray:
     kept, kept_overall = decay**rows, decay ** rows.sum()
     fading = (1 - kept_overall) / (1 - kept).sum() if kept_overall < 1 else 1.0
 
-    def since_common(start: Counts, ends: list[Counts]) -> np.ndarray:
-        return np.array(ends) - np.multiply.outer(kept, np.array(start))
+    def since_common(start: np.ndarray, ends: list[np.ndarray]) -> np.ndarray:
+        return np.array(ends) - np.multiply.outer(kept, start)
 
-    def added(start: Counts, ends: list[Counts]) -> Counts:
-        total = kept_overall * np.array(start) + fading * since_common(start, ends).sum(axis=0)
-        return tuple(np.maximum(total, 0))
+    def added(start: np.ndarray, ends: list[np.ndarray]) -> np.ndarray:
+        return np.maximum(kept_overall * start + fading * since_common(start, ends).sum(axis=0), 0)
 
     def averaged(parts: list[Tensor], weights: np.ndarray) -> np.ndarray:
         weights = weights if weights.sum() > 1e-6 else np.ones(len(parts))

@@ -40,4 +40,14 @@ def read_probabilities(
 ) -> tuple[Tensor, Tensor]:
     """As `read_outputs`, with logits activated."""
     outputs, valid = read_outputs(name, values, columns, from_logits=from_logits)
-    return activate(outputs, task) if from_logits else ops.clip(outputs, 0.0, 1.0), valid
+    return _activated(outputs, task, from_logits), valid
+
+
+def as_probabilities(outputs: Tensor, task: Task, *, from_logits: bool) -> Tensor:
+    """As `read_probabilities`, in their own shape, for outputs that are checked elsewhere."""
+    outputs = ops.cast(outputs, "float32")
+    return _activated(saturated(outputs) if from_logits else outputs, task, from_logits)
+
+
+def _activated(outputs: Tensor, task: Task, from_logits: bool) -> Tensor:
+    return activate(outputs, task) if from_logits else ops.clip(outputs, 0.0, 1.0)

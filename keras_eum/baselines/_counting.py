@@ -11,7 +11,7 @@ from keras_eum._confusion import Counts
 from keras_eum._gains import Line, tie_tolerant
 from keras_eum._objective import Objective
 from keras_eum._ops import ops
-from keras_eum._tasks import Task
+from keras_eum._tasks import Task, resolve_task
 from keras_eum.layers import OMMA, DecisionRule
 from keras_eum.utilities import FBeta, Utility
 from keras_eum.utilities._lookup import UtilityLike
@@ -54,7 +54,8 @@ class OFO(OMMA):
     def __init__(self, utility: UtilityLike = "f1", **kwargs: Any) -> None:
         super().__init__(utility, **kwargs)
 
-    def _objective(self, task: Task, num_labels: int) -> Objective:
+    def _objective(self, num_labels: int) -> Objective:
+        task = resolve_task(self.task, num_labels)
         return _RunningF1(self.utility, task, num_labels, self.top_k, self.smoothing)
 
 
@@ -84,14 +85,15 @@ class Greedy(OMMA):
 
     def freeze(self) -> DecisionRule:
         """Today's thresholds as a pure layer."""
-        if self._served().engine.objective.budget is not None:
+        if self._running().policy.objective.budget is not None:
             raise ValueError(
                 "Greedy ranks labels by gains that are not linear in the probabilities, which "
                 "no DecisionRule can hold. Call the layer itself, which changes nothing."
             )
         return super().freeze()
 
-    def _objective(self, task: Task, num_labels: int) -> Objective:
+    def _objective(self, num_labels: int) -> Objective:
+        task = resolve_task(self.task, num_labels)
         objective = _Differences(self.utility, task, num_labels, self.top_k)
         if not objective.separable:
             raise ValueError(

@@ -10,16 +10,16 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_eum import _arguments, _keras_private, utilities
-from keras_eum._backend import Tensor, require_tensorflow, tf
+from keras_eum._backend import Tensor, tf
 from keras_eum._confusion import Counts, count
-from keras_eum._objective import Objective, serialize
-from keras_eum._online import requests
+from keras_eum._objective import Objective
+from keras_eum._rows import requests
 from keras_eum._rows.arrays import as_numeric_array, as_tensor
-from keras_eum._tasks import Task, check_task, column_count, resolve_task
+from keras_eum._tasks import Task, column_count
 from keras_eum._trade_offs import warn_if_gamed
 from keras_eum.decisions._frank_wolfe import mixed_rule, plain_line, solve
 from keras_eum.layers import DecisionRule
+from keras_eum.layers._streaming import StreamingLayer
 from keras_eum.utilities._lookup import UtilityLike
 
 _VERSION = 1
@@ -91,7 +91,7 @@ class _History:
 
 
 @keras.saving.register_keras_serializable(package="keras_eum")
-class OnlineFrankWolfe(keras.layers.Layer):
+class OnlineFrankWolfe(StreamingLayer):
     """Runs `frank_wolfe` on all rows so far: after 10 rows, then at gaps that grow by 1.1.
 
     `replay` is the form with labels and `decide` the one without. It keeps every row, so
@@ -110,13 +110,7 @@ class OnlineFrankWolfe(keras.layers.Layer):
         smoothing: float = 0.3,
         **kwargs: Any,
     ) -> None:
-        require_tensorflow("OnlineFrankWolfe")
-        super().__init__(**{**kwargs, "dtype": "float32"})
-        self.utility, self.task = utilities.get(utility), check_task(task)
-        self.top_k = _arguments.optional_integer("top_k", top_k, least=1)
-        self.from_logits = bool(from_logits)
-        self.ignore_class = _arguments.optional_integer("ignore_class", ignore_class)
-        self.smoothing = _arguments.number("smoothing", smoothing, above=0)
+        super().__init__(utility, task, top_k, from_logits, ignore_class, smoothing, **kwargs)
         self._history: _History | None = None
 
     def build(self, input_shape: Any) -> None:
@@ -158,11 +152,6 @@ class OnlineFrankWolfe(keras.layers.Layer):
             self._kept().solve_if_due()
             return self._kept().frozen(from_logits=self.from_logits)
 
-    def running_utility(self) -> float:
-        """The utility of the rows whose labels have arrived."""
-        objective, counts = self._labelled()
-        return float(objective.value(counts))
-
     def get_state(self) -> np.ndarray:
         """Every row so far, as one float64 vector in a layout of its own, not OMMA's."""
         with _LOCK:
@@ -199,28 +188,10 @@ class OnlineFrankWolfe(keras.layers.Layer):
         if self._history is not None:
             self.set_state([_VERSION, self._history.objective.num_labels, 0, 0])
 
-    def save_own_variables(self, store: Any) -> None:
-        if self._history is not None:
-            store["0"] = self.get_state()
-
-    def load_own_variables(self, store: Any) -> None:
-        if "0" in store.keys():  # noqa: SIM118 (not a dict)
-            self.set_state(np.asarray(store["0"]))
-
-    def get_config(self) -> dict[str, Any]:
-        return {"utility": serialize(self.utility), "name": self.name, **self._options()}
-
-    def _objective(self, num_labels: int) -> Objective:
-        return Objective(self.utility, resolve_task(self.task, num_labels), num_labels, self.top_k)
-
     def _labelled(self) -> tuple[Objective, Counts]:
         objective = self._kept().objective
         _, labels, observed, decisions = self._kept().table().swapaxes(0, 1)
         return objective, count(labels, decisions, observed, full_matrix=objective.full_matrix)
-
-    def _options(self) -> dict[str, Any]:
-        names = "task", "top_k", "from_logits", "ignore_class", "smoothing"
-        return {name: getattr(self, name) for name in names}
 
     def _kept(self) -> _History:
         if self._history is None:
@@ -228,15 +199,12 @@ class OnlineFrankWolfe(keras.layers.Layer):
         return self._history
 
     def _read(self, **given: Any) -> tuple[np.ndarray, Tensor | None]:
-        request = requests.from_arguments(given, self.task)
-        request, places = requests.flatten(request, _keras_private.mask_of(given["probabilities"]))
+        request, places = requests.flatten(requests.from_arguments(given, self.task))
         shape = request["probabilities"].shape
         objective = self._objective(shape[1]) if self._history is None else self._history.objective
-        batch, _ = requests.read(
-            request, objective, from_logits=self.from_logits, ignore_class=self.ignore_class
-        )
-        p = batch.p.numpy()
-        decisions = requests.read_decisions(request)[0] if "decisions" in request else 0
+        options = self.from_logits, self.ignore_class
+        batch, _ = requests.Reader(objective.task, objective.num_labels, *options).read(request)
+        p, decisions = batch.p.numpy(), 0 if batch.decisions is None else batch.decisions
         self.build(shape)
         observed = float(batch.labels is not None) if batch.observed is None else batch.observed
         labels = (

@@ -10,19 +10,23 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_eum import _arguments, _backend, _keras_private, utilities
+from keras_eum import _arguments
 from keras_eum._backend import Tensor, tf
-from keras_eum._confusion import Counts, add
+from keras_eum._confusion import Counts
 from keras_eum._gains import Line
-from keras_eum._objective import Objective, serialize
-from keras_eum._online import requests, service
-from keras_eum._online.engine import Engine
+from keras_eum._keras_private import HostVariable
+from keras_eum._objective import Objective
+from keras_eum._online import step
 from keras_eum._online.policy import Policy
+from keras_eum._online.runner import Runner
 from keras_eum._online.state import Layout, State
-from keras_eum._tasks import Task, check_task, column_count, resolve_task
+from keras_eum._online.stores import Locked, Passed
+from keras_eum._rows.requests import Reader, Request, from_arguments
+from keras_eum._tasks import Task, column_count
 from keras_eum._trade_offs import warn_if_gamed
-from keras_eum.layers._recording import Call, is_recording, recorded
+from keras_eum.layers._recording import Call, is_recording, needs_decisions, recorded
 from keras_eum.layers._rule import DecisionRule, break_even, make_rule
+from keras_eum.layers._streaming import StreamingLayer
 from keras_eum.utilities._lookup import UtilityLike
 
 _BUILDING = threading.RLock()
@@ -31,7 +35,7 @@ _FAR_OFF = 2.0
 
 
 @keras.saving.register_keras_serializable(package="keras_eum")
-class OMMA(keras.layers.Layer):
+class OMMA(StreamingLayer):
     """Online metric maximization: calibrated probabilities in, 0/1 decisions out.
 
     Calling the layer applies today's rule and changes nothing. `decide`, `feedback` and
@@ -57,6 +61,8 @@ class OMMA(keras.layers.Layer):
             labels as they arrive, so that a miscalibrated model recovers. Try 0.01.
     """
 
+    _OPTIONS = (*StreamingLayer._OPTIONS, "stateful", "num_labels", "half_life", "correction_rate")  # noqa: SLF001
+
     def __init__(
         self,
         utility: UtilityLike,
@@ -72,14 +78,7 @@ class OMMA(keras.layers.Layer):
         correction_rate: float = 0.0,
         **kwargs: Any,
     ) -> None:
-        _backend.require_tensorflow(type(self).__name__)
-        super().__init__(**{**kwargs, "dtype": "float32", "autocast": False})
-        self.utility = utilities.get(utility)
-        self.task = check_task(task)
-        self.top_k = _arguments.optional_integer("top_k", top_k, least=1)
-        self.from_logits = bool(from_logits)
-        self.ignore_class = _arguments.optional_integer("ignore_class", ignore_class)
-        self.smoothing = _arguments.number("smoothing", smoothing, above=0)
+        super().__init__(utility, task, top_k, from_logits, ignore_class, smoothing, **kwargs)
         self.stateful = bool(stateful)
         self.num_labels = _arguments.optional_integer("num_labels", num_labels, least=1)
         self.half_life = (
@@ -89,44 +88,47 @@ class OMMA(keras.layers.Layer):
             "correction_rate", correction_rate, least=0, most=1
         )
         self.supports_masking = True
-        # XLA cannot hold the lock.
-        self.supports_jit = not self.stateful
-        self._service: service.Service | None = None
+        # XLA can neither hold the lock, nor read the host's state from a GPU.
+        self.supports_jit = not (self.stateful or tf.config.get_visible_devices("GPU"))
+        self._runner: Runner | None = None
         if self.num_labels is not None:
             self.build((None, self.num_labels))
 
     def build(self, input_shape: Any) -> None:
         with _BUILDING:
-            if self._service is not None:
+            if self._runner is not None:
                 return
             if isinstance(input_shape, Mapping):
                 raise _no_label_count()
-            engine = self._engine(column_count("probabilities", input_shape))
-            warn_if_gamed(engine.objective)
-            initial = engine.layout.initial()
-            self._state = self.add_weight(
-                shape=initial.shape,
-                initializer=lambda shape, dtype: tf.constant(initial),
-                dtype="float64",
-                trainable=False,
-                autocast=False,
-                name="state",
-            )
-            self.num_labels = engine.objective.num_labels
-            self._service = service.Service(engine, self._state)
+            policy = self._policy(column_count("probabilities", input_shape))
+            warn_if_gamed(policy.objective)
+            initial = policy.layout.initial()
+            with keras.name_scope(self.name, caller=self):
+                self._state = HostVariable(
+                    lambda shape, dtype: tf.constant(initial),
+                    shape=initial.shape,
+                    dtype="float64",
+                    trainable=False,
+                    autocast=False,
+                    name="state",
+                )
+            self.num_labels = policy.objective.num_labels
+            self._store = Locked(policy.layout, self._state)
+            self._runner = Runner(policy, self._reader(policy), self._store)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape["probabilities"] if isinstance(input_shape, Mapping) else input_shape
 
     def call(self, inputs: Any, training: bool | None = None) -> Tensor:
-        request, mask = self._request(**_named(inputs))
-        served = self._served(request)
-        if not self.stateful or training or is_recording():
-            decisions = service.peek(served.engine, served.state(), request, mask)
-            return recorded(Call(self, inputs, mask, decisions))
-        if tf.executing_eagerly():
-            return self._advance(request, mask)["decisions"]
-        return self._advance(request, mask, xla=False)["decisions"]
+        request = self._request(**_named(inputs))
+        runner = self._running(request)
+        if self.stateful and not (training or is_recording()):
+            return runner.advance(request, xla=tf.executing_eagerly())["decisions"]
+        if needs_decisions():
+            decisions = runner.peek(request)["decisions"]
+        else:
+            decisions = tf.zeros_like(request["probabilities"], tf.float32)
+        return recorded(Call(self, inputs, request.get("mask"), decisions))
 
     def decide(
         self, probabilities: Any, *, indices: Any = None, return_receipt: bool = False
@@ -136,17 +138,14 @@ class OMMA(keras.layers.Layer):
         With `return_receipt`, returns `(decisions, receipt)`. A receipt's rows let late
         `feedback` remove exactly what is pending, when `half_life` or `correction_rate` is set.
         """
-        request, mask = self._request(probabilities, indices=indices)
-        outputs = self._advance(request, mask, with_receipt=bool(return_receipt))
-        return (
-            (outputs["decisions"], outputs["receipt"]) if return_receipt else outputs["decisions"]
-        )
+        request = self._request(probabilities, indices=indices)
+        got = self._running(request).advance(request, xla=True, with_receipt=bool(return_receipt))
+        return (got["decisions"], got["receipt"]) if return_receipt else got["decisions"]
 
     def replay(self, probabilities: Any, y_true: Any, *, indices: Any = None) -> Tensor:
         """Decides row by row, and learns each label right after. Also the warm start."""
-        return self._advance(*self._request(probabilities, y_true=y_true, indices=indices))[
-            "decisions"
-        ]
+        request = self._request(probabilities, y_true=y_true, indices=indices)
+        return self._running(request).advance(request, xla=True)["decisions"]
 
     def feedback(
         self,
@@ -162,15 +161,15 @@ class OMMA(keras.layers.Layer):
         Send any rows in any order, each at most once. Without their `receipt`, the drift
         options take them for the rows most recently decided.
         """
-        request, mask = self._request(
+        request = self._request(
             probabilities, y_true=y_true, decisions=decisions, indices=indices, receipt=receipt
         )
-        self._change("feedback", service.feeding_back(self._served(request).engine), request, mask)
+        self._running(request).feedback(request)
 
     def freeze(self) -> DecisionRule:
         """Today's rule as a pure layer."""
         line, shift = self._line()
-        task = self._served().engine.objective.task
+        task = self._running().policy.objective.task
         return make_rule([line], task, self.top_k, shift=shift, from_logits=self.from_logits)
 
     def thresholds(self) -> np.ndarray:
@@ -183,14 +182,9 @@ class OMMA(keras.layers.Layer):
             )
         return break_even(line, shift)
 
-    def running_utility(self) -> float:
-        """The utility of the rows whose labels have arrived."""
-        served = self._served()
-        return float(served.engine.utility(served.state()))
-
     def get_state(self) -> np.ndarray:
         """All that the layer has learned, as one float64 vector."""
-        return self._served().vector().numpy()
+        return self._running().store.vector().numpy()
 
     def set_state(self, state: Any) -> None:
         """Continues from a state of `get_state` or `merge_states`, if it fits.
@@ -201,103 +195,58 @@ class OMMA(keras.layers.Layer):
 
     def reset_state(self) -> None:
         """Forgets every row."""
-        if self._service is not None:
-            self._service.set(self._service.engine.layout.initial())
+        if self._runner is not None:
+            self._store.overwrite(self._store.layout.initial())
 
-    def save_own_variables(self, store: Any) -> None:
-        if self._service is not None:
-            store["0"] = self.get_state()
+    def _restore(self, state: Any, *, warn: bool = False) -> None:
+        policy = self._policy(self.num_labels or Layout.of("state", state)[0].num_labels)
+        layout = policy.layout
+        vector = layout.adopt("state", layout.accept("state", state))
+        if warn and not layout.is_marked(vector):
+            _warn_if_far_off(policy.objective, layout.unpack(vector))
+        self.build((None, layout.num_labels))
+        self._store.overwrite(vector)
 
-    def load_own_variables(self, store: Any) -> None:
-        if "0" in store.keys():  # noqa: SIM118 (not a dict)
-            self._restore(np.asarray(store["0"]), warn=False)
-
-    def get_config(self) -> dict[str, Any]:
-        base = {"name": self.name, "trainable": self.trainable}
-        return {**base, "utility": serialize(self.utility), **self._options()}
-
-    def _restore(self, state: Any, *, warn: bool) -> None:
-        engine = self._engine(self.num_labels or Layout.of("state", state)[0].num_labels)
-        vector = engine.layout.adopt("state", engine.layout.accept("state", state))
-        if warn and not engine.layout.is_marked(vector):
-            _warn_if_far_off(engine.objective, engine.layout.unpack(vector))
-        self.build((None, engine.objective.num_labels))
-        self._served().set(vector)
-
-    def _options(self) -> dict[str, Any]:
-        names = ["task", "top_k", "from_logits", "ignore_class", "smoothing", "stateful"]
-        return {
-            name: getattr(self, name)
-            for name in [*names, "num_labels", "half_life", "correction_rate"]
-        }
-
-    def _objective(self, task: Task, num_labels: int) -> Objective:
-        return Objective(self.utility, task, num_labels, self.top_k)
-
-    def _engine(self, num_labels: int, from_logits: bool | None = None) -> Engine:
-        objective = self._objective(resolve_task(self.task, num_labels), num_labels)
+    def _policy(self, num_labels: int) -> Policy:
         decay = 1.0 if self.half_life is None else 0.5 ** (1 / self.half_life)
-        return Engine(
-            Policy(objective, self.smoothing, decay, self.correction_rate),
-            from_logits=self.from_logits if from_logits is None else from_logits,
-            ignore_class=self.ignore_class,
+        return Policy(self._objective(num_labels), self.smoothing, decay, self.correction_rate)
+
+    def _reader(self, policy: Policy) -> Reader:
+        task, num_labels = policy.objective.task, policy.objective.num_labels
+        return Reader(
+            task, num_labels, self.from_logits, self.ignore_class, self.correction_rate > 0
         )
 
-    def _request(self, probabilities: Any, **others: Any) -> tuple[requests.Request, Tensor | None]:
-        given = {"probabilities": probabilities, **others}
-        return requests.from_arguments(given, self.task), _keras_private.mask_of(probabilities)
+    def _request(self, probabilities: Any, **others: Any) -> Request:
+        return from_arguments({"probabilities": probabilities, **others}, self.task)
 
-    def _served(self, request: requests.Request | None = None) -> service.Service:
-        if self._service is None and request is not None:
+    def _running(self, request: Request | None = None) -> Runner:
+        if self._runner is None and request is not None:
             if "indices" in request:
                 raise _no_label_count()
             # A bad first request must not fix the number of labels.
             shape = request["probabilities"].shape
-            self._engine(column_count("probabilities", shape)).read(
-                requests.flatten(request, _keras_private.mask_of(request["probabilities"]))[0]
-            )
+            policy = self._policy(column_count("probabilities", shape))
+            Runner(policy, self._reader(policy), Passed(policy.layout, None)).check(request)
             self.build(shape)
-        if self._service is None:
+        if self._runner is None:
             raise ValueError(
                 f"{type(self).__name__} has no state before it knows the number of labels. "
                 "Pass `num_labels=`, or give it some probabilities first."
             )
-        return self._service
-
-    def _advance(
-        self,
-        request: requests.Request,
-        mask: Tensor | None,
-        *,
-        xla: bool = True,
-        with_receipt: bool = False,
-    ) -> dict[str, Tensor]:
-        operation = service.advancing(
-            self._served(request).engine, xla=xla, with_receipt=with_receipt
-        )
-        return self._change(("advance", xla, with_receipt), operation, request, mask)
-
-    def _change(
-        self, key: Any, operation: service.Operation, request: requests.Request, mask: Tensor | None
-    ) -> dict[str, Tensor]:
-        replicas = _backend.replica_count()
-        if replicas > 1:
-            raise ValueError(
-                f"OMMA decides rows in order, so its state cannot change on {replicas} replicas "
-                "at once. Predict with stateful=False, then call `decide` on the gathered rows."
-            )
-        if tf.executing_eagerly():
-            return self._served().run(key, operation, request, mask)
-        return self._served().apply(operation, request, mask)
+        return self._runner
 
     def _labelled(self) -> tuple[Objective, Counts]:
-        return self._served().engine.objective, self._served().state().labelled
+        runner = self._running()
+        return runner.policy.objective, tuple(runner.state().labelled.numpy())
 
     def _line(self) -> tuple[Line, np.ndarray | None]:
-        state, policy = self._served().state(), self._served().engine.policy
-        counts = policy.smoothed(add(state.labelled, state.pending))
-        shift = state.offsets.numpy() if self.correction_rate else None
-        return policy.objective.line(counts, state.multipliers), shift
+        policy, state = self._running().policy, self._running().state()
+        return step.line(policy, state), state.offsets.numpy() if self.correction_rate else None
+
+
+def runner_of(omma: OMMA) -> Runner:
+    return omma._running()  # noqa: SLF001
 
 
 def _named(inputs: Any) -> dict[str, Any]:
@@ -319,7 +268,7 @@ def _warn_if_far_off(objective: Objective, state: State) -> None:
     """A state of release 0.1.0 does not name its goal, so only its counts can give it away."""
     if not objective.limits or state.clock < 100:
         return
-    if np.max(objective.violations(add(state.labelled, state.pending))) > _FAR_OFF:
+    if np.max(objective.violations(tuple(state.labelled + state.pending))) > _FAR_OFF:
         warnings.warn(
             "The rows in `state` break this layer's bounds by far, and the layer will make up for "
             "them first. If they were counted for another goal, call `reset_state`.",

@@ -17,25 +17,36 @@ class Call(NamedTuple):
     decisions: Tensor
 
 
-_calls: ContextVar[list[Call] | None] = ContextVar("decision_layer_calls", default=None)
+class Recording(NamedTuple):
+    calls: list[Call]
+    needs_decisions: bool
+
+
+_recording: ContextVar[Recording | None] = ContextVar("decision_layer_calls", default=None)
 
 
 @contextmanager
-def recording() -> Iterator[list[Call]]:
+def recording(*, needs_decisions: bool) -> Iterator[list[Call]]:
     """Collects the calls of decision layers, all of which are pure meanwhile."""
     calls: list[Call] = []
-    token = _calls.set(calls)
+    token = _recording.set(Recording(calls, needs_decisions))
     try:
         yield calls
     finally:
-        _calls.reset(token)
+        _recording.reset(token)
 
 
 def is_recording() -> bool:
-    return _calls.get() is not None
+    return _recording.get() is not None
+
+
+def needs_decisions() -> bool:
+    current = _recording.get()
+    return current is None or current.needs_decisions
 
 
 def recorded(call: Call) -> Tensor:
-    if (calls := _calls.get()) is not None:
-        calls.append(call)
+    current = _recording.get()
+    if current is not None:
+        current.calls.append(call)
     return call.decisions

@@ -10,12 +10,14 @@ import numpy as np
 from keras import ops
 from scipy import special
 
-from keras_eum._backend import Tensor
+from keras_eum._backend import Tensor, to_numpy
 from keras_eum._gains import Line, budget_of, select
 from keras_eum._rows.outputs import read_outputs, read_probabilities
 from keras_eum._tasks import Task, shift_logits
 from keras_eum.layers import _picks
 from keras_eum.layers._recording import Call, recorded
+
+_TIE = 1e-45
 
 
 @keras.saving.register_keras_serializable(package="keras_eum")
@@ -150,6 +152,18 @@ def make_rule(
     weights = [slopes, offsets, mixture, np.zeros(num_labels) if shift is None else shift]
     rule.set_weights([np.asarray(part, "float32") for part in weights])
     return rule
+
+
+def margins(rule: DecisionRule, inputs: Any) -> np.ndarray:
+    """Scores `(n, m)` that are highest for the class decided, or positive for each label."""
+    gains = rule._gains(inputs)[0]  # noqa: SLF001
+    chosen, gains = to_numpy(select(gains, rule._budget)) == 1, to_numpy(gains).astype("float64")  # noqa: SLF001
+    if rule.task == "multiclass":
+        return gains
+    if rule._budget is not None:  # noqa: SLF001
+        gains -= np.where(chosen, gains, np.inf).min(axis=1, keepdims=True)
+    # A tie is decided, so it must not read as zero.
+    return np.where(chosen, np.maximum(gains, _TIE), np.minimum(gains, -_TIE))
 
 
 def break_even(line: Line, shift: np.ndarray | None = None) -> np.ndarray:

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import keras
 
 from keras_eum import _arguments
 from keras_eum._backend import Tensor, after, require_tensorflow, tf
-from keras_eum._online import service
-from keras_eum._online.requests import Request
-from keras_eum._online.state import State
-from keras_eum._rows.outputs import read_probabilities
+from keras_eum._online.runner import Runner
+from keras_eum._online.stores import Locked, Named, Passed
+from keras_eum._rows.outputs import as_probabilities
+from keras_eum._rows.requests import Reader
 from keras_eum._tasks import resolve_task
-from keras_eum.layers import OMMA
+from keras_eum.layers._omma import OMMA, runner_of
 from keras_eum.layers._recording import recording
 from keras_eum.serving import _gaps, _inputs
 
-Named = dict[str, Tensor]
 # What `decide` may return, and `feedback` then takes.
 _ECHOED = ("probabilities", "decisions", "indices", "receipt", "mask")
 
@@ -89,18 +89,22 @@ class _Export:
         self._model, self._structure, self._check_features = model, specs, check_features
         self.specs = {spec.name: spec for spec in tf.nest.flatten(specs)}
         self.layer: Any = None
-        self.serving_default = _signature(self.forward, self.specs)
+        self._decisions_are_read = False  # by another part of the model
+        self.serving_default = _signature(lambda given: self.forward(given)[0], self.specs)
 
-    def forward(self, inputs: Named) -> Named:
-        """No output is ready before all are, so that no part can fail once rows are counted."""
+    def forward(self, inputs: Named, *, deciding: bool = True) -> tuple[Named, Named]:
+        """The outputs, and the decision layer's inputs.
+
+        None is ready before all are, so that no part can fail once rows are counted.
+        """
         features = {name: inputs[name] for name in self.specs}
-        outputs = self._outputs(features)
+        results = self._outputs(features, deciding or self._decisions_are_read)
         checks = _gaps.checks(features) if self._check_features else []
-        return after([*checks, *outputs.values()], outputs)
+        return after([*checks, *tf.nest.flatten(results)], results)
 
-    def _outputs(self, inputs: Named) -> Named:
+    def _outputs(self, inputs: Named, deciding: bool) -> tuple[Named, Named]:
         outputs = tf.nest.map_structure(lambda spec: inputs[spec.name], self._structure)
-        with recording() as calls:
+        with recording(needs_decisions=deciding) as calls:
             for stage in _inputs.stages(self._model):
                 outputs = stage(outputs, training=False)
         flat = tf.nest.flatten(outputs)
@@ -111,9 +115,8 @@ class _Export:
         else:
             named = {f"output_{i}": one for i, one in enumerate(flat)}
         if not calls:
-            return (
-                named if len(flat) > 1 or isinstance(outputs, dict) else {"probabilities": flat[0]}
-            )
+            several = len(flat) > 1 or isinstance(outputs, dict)
+            return named if several else {"probabilities": flat[0]}, {}
         if len(calls) > 1 or not any(one is calls[0].decisions for one in flat):
             raise ValueError(
                 "`model` must have one decision layer, whose decisions are an output. Received: "
@@ -125,15 +128,15 @@ class _Export:
             dict(call.inputs) if isinstance(call.inputs, dict) else {"probabilities": call.inputs}
         )
         task, raw = resolve_task(layer.task, layer.num_labels), given["probabilities"]
-        p, _ = read_probabilities("probabilities", raw, task, None, from_logits=layer.from_logits)
-        given["probabilities"] = tf.reshape(p, tf.shape(raw))
+        self._decisions_are_read |= bool(call.decisions.consumers())
         others = {k: v for k, v in named.items() if v is not call.decisions and v is not raw}
         if taken := others.keys() & {*_ECHOED, "state"}:
             raise ValueError(
                 f"`model` has outputs named {sorted(taken)}, as the export's own are. Rename them."
             )
-        masks = {} if call.mask is None else {"mask": call.mask}
-        return {**others, **given, **masks, "decisions": call.decisions}
+        given |= {} if call.mask is None else {"mask": call.mask}
+        p = as_probabilities(raw, task, from_logits=layer.from_logits)
+        return {**others, **given, "probabilities": p, "decisions": call.decisions}, given
 
 
 class _Adapting:
@@ -141,14 +144,11 @@ class _Adapting:
 
     def __init__(self, export: _Export, *, external: bool, xla: bool) -> None:
         self._export, self._external, self._xla = export, external, xla
-        omma = export.layer
-        # Signatures exchange probabilities, even where the layer takes logits.
-        self._engine = omma._engine(omma.num_labels, from_logits=False)
-        self._service = service.Service(self._engine, omma._state)
-        self._exported = omma.get_state()
+        self._runner, self._exported = runner_of(export.layer), export.layer.get_state()
+        self._layout = self._runner.store.layout
 
     def signatures(self) -> dict[str, Any]:
-        state = {"state": tf.TensorSpec([self._engine.layout.size], tf.float64)}
+        state = {"state": tf.TensorSpec([self._layout.size], tf.float64)}
         carried = state if self._external else {}
         if carried.keys() & self._export.specs.keys():
             raise ValueError(
@@ -164,47 +164,36 @@ class _Adapting:
             "feedback": _signature(
                 self._feedback, {"labels": self._labels_spec(echoed), **echoed, **carried}
             ),
-            "get_state": _signature(lambda _: {"state": self._service.vector()}, {}),
+            "get_state": _signature(lambda _: {"state": self._runner.store.vector()}, {}),
             "set_state": _signature(lambda given: self._overwrite(given["state"]), state),
             "reset": _signature(lambda _: self._overwrite(tf.constant(self._exported)), {}),
         }
 
     def _labels_spec(self, echoed: Named) -> Any:
         shape = echoed["probabilities"].shape
-        if self._engine.objective.task == "multiclass":
+        if self._layout.task == "multiclass":
             shape = shape[:-1]
         elif "indices" in echoed:
             shape = shape[:-1].concatenate([None])
         return tf.TensorSpec(shape, tf.float32)
 
     def _decide(self, inputs: Named) -> Named:
-        outputs = self._export.forward(inputs)
-        request = {k: v for k, v in outputs.items() if k in ("probabilities", "indices")}
-        decide = service.advancing(
-            self._engine, xla=self._xla, with_receipt=self._engine.needs_receipt
-        )
-        return outputs | self._apply(decide, request, outputs.get("mask"), inputs)
+        outputs, request = self._export.forward(inputs, deciding=False)
+        runner = self._runner_for(inputs, self._runner.reader)
+        with_receipt = self._layout.decay < 1 or self._layout.corrected
+        return outputs | runner.advance(request, xla=self._xla, with_receipt=with_receipt)
 
     def _feedback(self, inputs: Named) -> Named:
-        def feedback(state: State, request: Request, mask: Tensor | None) -> tuple[Named, State]:
-            _, new = service.feeding_back(self._engine)(state, request, mask)
-            return {"utility": self._engine.utility(new)}, new
+        request = {name: inputs[name] for name in _ECHOED if name in inputs}
+        # Signatures exchange probabilities, even where the layer takes logits.
+        runner = self._runner_for(inputs, replace(self._runner.reader, from_logits=False))
+        return runner.feedback({**request, "y_true": inputs["labels"]}, with_utility=True)
 
-        request = {k: v for k, v in inputs.items() if k not in ("labels", "state", "mask")}
-        return self._apply(
-            feedback, {**request, "y_true": inputs["labels"]}, inputs.get("mask"), inputs
-        )
-
-    def _apply(
-        self, operation: service.Operation, request: Request, mask: Tensor | None, inputs: Named
-    ) -> Named:
-        if not self._external:
-            return self._service.apply(operation, request, mask)
-        layout = self._engine.layout
-        vector = layout.adopt("state", inputs["state"])
-        outputs, new = operation(layout.unpack(vector), request, mask)
-        return {**outputs, "state": layout.pack(new, vector)}
+    def _runner_for(self, inputs: Named, reader: Reader) -> Runner:
+        store = Passed(self._layout, inputs["state"]) if self._external else self._runner.store
+        return Runner(self._runner.policy, reader, store)
 
     def _overwrite(self, vector: Tensor) -> Named:
-        vector = self._engine.layout.adopt("state", vector)
-        return {"state": vector if self._external else self._service.overwrite(vector)}
+        vector, store = self._layout.adopt("state", vector), self._runner.store
+        assert isinstance(store, Locked)
+        return {"state": vector if self._external else store.overwrite(vector)}

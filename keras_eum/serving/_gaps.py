@@ -58,7 +58,7 @@ def checks(inputs: dict[str, Tensor]) -> list[Any]:
     earlier = _reached(assertions, lambda op: [*(one.op for one in op.inputs), *op.control_inputs])
     for op in assertions[0].graph.get_operations() if assertions else ():
         if op.type == "Assert" and op not in earlier:
-            op._add_control_inputs(assertions)
+            op._add_control_inputs(assertions)  # noqa: SLF001
     return assertions
 
 

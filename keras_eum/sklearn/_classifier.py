@@ -25,6 +25,7 @@ from keras_eum._tasks import Task, activate
 from keras_eum.data import stratified_batches
 from keras_eum.data._batches import check_weights
 from keras_eum.layers import Calibration
+from keras_eum.layers._rule import margins
 from keras_eum.losses import UtilityLoss
 from keras_eum.sklearn import _scaling, _training
 from keras_eum.sklearn._scoring import (
@@ -39,7 +40,6 @@ from keras_eum.utilities._lookup import UtilityLike
 _EPOCH_STEPS = (30, 1000)
 _FEWEST_ROWS_FOR_XLA = 1000
 _FLOATS = [np.float64, np.float32]
-_TIE = 1e-45
 
 
 class EUMClassifier(ClassifierMixin, BaseEstimator):
@@ -146,15 +146,8 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         """
         x = self._features(X)
         network, calibration, rule = self.model_.layers
-        gains = rule._gains(calibration(_training.outputs_of(network, x)))[0]
-        chosen, gains = np.asarray(select(gains, rule._budget)) == 1, np.asarray(gains, "float64")
-        if self._task == "multiclass":
-            return gains
-        if rule._budget is not None:
-            gains -= np.where(chosen, gains, np.inf).min(axis=1, keepdims=True)
-        # A tie is decided, so it must not read as zero.
-        margins = np.where(chosen, np.maximum(gains, _TIE), np.minimum(gains, -_TIE))
-        return margins[:, 0] * (2 * self._positive - 1) if self._task == "binary" else margins
+        scores = margins(rule, calibration(_training.outputs_of(network, x)))
+        return scores[:, 0] * (2 * self._positive - 1) if self._task == "binary" else scores
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The utility of `predict` on these rows."""

@@ -1,0 +1,91 @@
+"""Rows with a few candidate labels each. It has the functions of `dense`."""
+
+from __future__ import annotations
+
+from keras_eum._backend import Tensor, tf
+from keras_eum._confusion import Counts, row_counts
+from keras_eum._objective import Objective
+from keras_eum._online.policy import Policy, Walk, doubled, scan
+from keras_eum._rows.requests import Batch
+
+# Keeps `decay ** rows` within float64 at the shortest half-life.
+MOST_ROWS = 512
+
+
+def check(objective: Objective, width: int) -> None:
+    if objective.average not in ("macro", "micro") or objective.task == "binary":
+        raise ValueError(
+            f"`indices` need a built-in macro or micro utility and several labels. Received: "
+            f"utility={objective.utility.name!r}. Pass a probability for every label instead."
+        )
+    if (objective.budget or 0) > width:
+        raise ValueError(f"top_k={objective.budget} needs as many candidates. Received: {width}.")
+
+
+def corrected(policy: Policy, offsets: Tensor, rows: Batch) -> Tensor:
+    if policy.correction_rate:
+        offsets = tf.gather(offsets, tf.minimum(rows.indices, policy.objective.num_labels - 1))
+    return policy.corrected(rows, offsets)
+
+
+def choose(policy: Policy, walk: Walk, rows: Batch) -> Tensor:
+    table = _table(walk.counts)
+    counts = _priced_at(policy, tf.gather(table, rows.indices), tf.reduce_sum(table, axis=0))
+    return policy.choose(counts, walk.multipliers, corrected(policy, walk.offsets, rows), rows)
+
+
+def count(policy: Policy, rows: Batch, *entries: Tensor) -> Counts:
+    """`entries` are the labels, the decisions and the weights."""
+    cells = row_counts(*entries, full_matrix=False)[:3]
+    tp, fp, fn = (by_label(policy, rows, cell) for cell in cells)
+    return tp, fp, fn, tf.nn.relu(tf.reduce_sum(entries[-1]) - tp - fp - fn)
+
+
+def by_label(policy: Policy, rows: Batch, values: Tensor) -> Tensor:
+    return tf.math.unsorted_segment_sum(values, rows.indices, policy.objective.num_labels + 1)[:-1]
+
+
+def walk(policy: Policy, start: Walk, rows: Batch, length: Tensor) -> tuple[Tensor, Walk]:
+    """Touches only a row's own labels.
+
+    What happens to all the others, a true negative and some decay, is kept in two scalars:
+    a label's counts are `scale * (table + rows_seen * true_negative)`.
+    """
+    m = policy.objective.num_labels
+    true_negative = tf.constant([0, 0, 0, 1], tf.float64)
+
+    def next_row(carry: Counts, row: Batch, _: Tensor) -> tuple[Tensor, Counts]:
+        table, totals, scale, rows_seen, offsets = carry
+        assert row.indices is not None
+        places = row.indices[:, None]
+        own = scale * (tf.gather(table, row.indices) + rows_seen * true_negative)
+        own_offsets = tf.gather(offsets, row.indices) if policy.correction_rate else offsets
+        p = policy.corrected(row, own_offsets)
+        decisions = policy.choose(_priced_at(policy, own, totals), start.multipliers, p, row)
+        if policy.learns_offsets(row):
+            own_offsets = policy.next_offsets(own_offsets, *policy.surprises(row, p))
+            offsets = tf.tensor_scatter_nd_update(offsets, places, own_offsets)
+        change = tf.stack(policy.added(row, p, decisions), axis=-1) - true_negative
+        if policy.objective.average == "micro":
+            totals = policy.decay * totals + tf.reduce_sum(change, axis=0) + m * true_negative
+        scale *= policy.decay
+        table = tf.tensor_scatter_nd_add(table, places, change / scale)
+        return decisions, (table, totals, scale, rows_seen + 1 / scale, offsets)
+
+    table, offsets = _table(start.counts), tf.pad(start.offsets, [[0, 1]])
+    carry = table, tf.reduce_sum(table, axis=0), doubled(1), doubled(0), offsets
+    decisions, (table, _, scale, rows_seen, offsets) = scan(next_row, carry, rows, length)
+    counts = tf.unstack(scale * (table[:m] + rows_seen * true_negative), axis=-1)
+    return decisions, start._replace(counts=tuple(counts), offsets=offsets[:-1])
+
+
+def _table(counts: Counts) -> Tensor:
+    """Each label's four cells, and a last row for padding to point at."""
+    return tf.pad(tf.stack(counts, axis=-1), [[0, 1], [0, 0]])
+
+
+def _priced_at(policy: Policy, own: Tensor, totals: Tensor) -> Counts:
+    """The candidates' `own` counts `(..., 4)`, or for a micro average the sum of all."""
+    if policy.objective.average == "micro":
+        return tuple(tf.unstack(totals[:, None] + policy.smoothing * policy.objective.num_labels))
+    return policy.smoothed(tuple(tf.unstack(own, axis=-1)))

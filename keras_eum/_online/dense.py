@@ -1,0 +1,115 @@
+"""Rows with a probability for every label. Each walk gives the decisions of one row at a time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from keras_eum import _confusion
+from keras_eum._backend import Tensor, in_xla, tf
+from keras_eum._confusion import Counts, add
+from keras_eum._online.policy import Policy, Walk, doubled, scan
+from keras_eum._rows.requests import Batch
+
+# Beyond this, a pass over a block costs more than the loop's overhead that it saves.
+_MOST_BLOCK_CELLS = 320
+_BLOCK_ENTRIES = 4096
+# A pass over a block costs as much as this many rows in turn. The first few need settle none.
+_ROWS_FOR_A_PASS, _FREE_PASSES = 12, 16
+
+
+def corrected(policy: Policy, offsets: Tensor, rows: Batch) -> Tensor:
+    return policy.corrected(rows, offsets)
+
+
+def choose(policy: Policy, walk: Walk, rows: Batch) -> Tensor:
+    p = policy.corrected(rows, walk.offsets)
+    return policy.choose(policy.smoothed(walk.counts), walk.multipliers, p, rows)
+
+
+def count(policy: Policy, rows: Batch, *entries: Tensor) -> Counts:
+    """`entries` are the labels, the decisions and the weights."""
+    return _confusion.count(*entries, full_matrix=policy.objective.full_matrix)
+
+
+def by_label(policy: Policy, rows: Batch, values: Tensor) -> Tensor:
+    return tf.reduce_sum(values, axis=0)
+
+
+def walk(policy: Policy, start: Walk, rows: Batch, length: Tensor) -> tuple[Tensor, Walk]:
+    """Decisions for the first `length` rows, and where they lead."""
+    if rows.p.shape[0] == 1:
+        decisions, end = policy.next_row(start, rows.take(0))
+        return tf.cast(decisions[None], tf.float32), end
+    objective = policy.objective
+    only_counts_change = not (objective.limits or policy.decay < 1 or policy.learns_offsets(rows))
+    cells = objective.num_labels ** (2 if objective.full_matrix else 1)
+    if only_counts_change and not in_xla() and cells <= _MOST_BLOCK_CELLS:
+        return _by_blocks(policy, start, rows, length, min(2048, max(32, _BLOCK_ENTRIES // cells)))
+    return _by_rows(policy, start, rows, length)
+
+
+def _by_rows(policy: Policy, start: Walk, rows: Batch, length: Tensor) -> tuple[Tensor, Walk]:
+    """Carries only what changes. True negatives cost nothing unless the utility reads them."""
+    totals = sum(start.counts)
+    changing = ["counts"] + ["multipliers"] * bool(policy.objective.limits)
+    changing += ["offsets"] * policy.learns_offsets(rows)
+
+    def carried(walk: Walk) -> dict[str, Any]:
+        return {name: getattr(walk._replace(counts=walk.counts[:3]), name) for name in changing}
+
+    def completed(carry: dict[str, Any], done: Tensor) -> Walk:
+        counts, seen = carry["counts"], doubled(done)
+        if not policy.objective.full_matrix:
+            new = seen if policy.decay == 1 else (1 - policy.fading(done)) / (1 - policy.decay)
+            counts = *counts, tf.nn.relu(policy.aged(totals, done) + new - sum(counts))
+        return start._replace(**{**carry, "counts": counts}, clock=start.clock + seen)
+
+    def next_row(carry: dict[str, Any], row: Batch, i: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        decisions, walk = policy.next_row(completed(carry, i), row)
+        return decisions, carried(walk)
+
+    if not policy.correction_rate and not in_xla():  # where each operation in the loop tells
+        rows = Batch(doubled(rows.p), policy.targets(rows, doubled(rows.p)))
+    decisions, carry = scan(next_row, carried(start), rows, length)
+    return decisions, completed(carry, length)
+
+
+def _by_blocks(
+    policy: Policy, start: Walk, rows: Batch, length: Tensor, size: int
+) -> tuple[Tensor, Walk]:
+    """Guesses a block's decisions, and revises them from the counts before each row.
+
+    Each pass puts at least the first wrong row right, so it ends at the sequential result.
+    Among tied rows it gains no more than that, and the rest are then walked in turn.
+    """
+
+    def settle(done: Tensor, _: Tensor, counts: Counts, decided: Any) -> tuple[Any, ...]:
+        block = rows.take(tf.range(done, tf.minimum(done + size, length)))
+        p = policy.corrected(block, start.offsets)
+        whole = tf.shape(p)[0]
+
+        def revise(passes: Tensor, _: Tensor, guess: Tensor) -> tuple[Tensor, ...]:
+            before = (tf.cumsum(part, exclusive=True) for part in policy.added(block, p, guess))
+            revised = choose(policy, start._replace(counts=add(counts, tuple(before))), block)
+            changed = tf.reduce_any(revised != guess, axis=-1)
+            settled = tf.reduce_min(tf.where(changed, tf.range(whole), whole))
+            return passes + 1, settled, tf.ensure_shape(revised, guess.shape)
+
+        def pays(passes: Tensor, settled: Tensor, _: Tensor) -> Tensor:
+            return (settled < whole) & (passes < _FREE_PASSES + settled // _ROWS_FOR_A_PASS)
+
+        guess = choose(policy, start._replace(counts=counts), block)
+        _, settled, decisions = tf.while_loop(pays, revise, (0, 0, guess))
+        added = policy.added(block, p, decisions)
+        counts = add(counts, tuple(tf.reduce_sum(part[:settled], axis=0) for part in added))
+        decided = decided.write(done // size, tf.cast(decisions[:settled], tf.float32))
+        return done + settled, settled == whole, counts, decided
+
+    shape = [None, rows.p.shape[1]]
+    decided = tf.TensorArray(tf.float32, 0, True, element_shape=shape, infer_shape=False)
+    done, _, counts, decided = tf.while_loop(
+        lambda done, quick, *_: quick & (done < length), settle, (0, True, start.counts, decided)
+    )
+    rest = rows.take(tf.range(done, length))
+    decisions, end = _by_rows(policy, start._replace(counts=counts), rest, length - done)
+    return tf.concat([decided.concat(), decisions], axis=0), end

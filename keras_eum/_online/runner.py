@@ -1,0 +1,152 @@
+"""Runs OMMA's steps, for the layer and the export: check, lock and chunk, on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from keras_eum._backend import Tensor, after, compiled, on_host, on_one_thread, tf
+from keras_eum._checks import require
+from keras_eum._online import candidates, step
+from keras_eum._online.policy import Policy
+from keras_eum._online.state import State
+from keras_eum._online.stores import Locked, Named, Passed
+from keras_eum._online.tracing import Traces, on_all_replicas_rows, traced
+from keras_eum._rows.requests import Batch, Reader, Request, flatten, unflatten
+
+# XLA compiles for each size of chunk, so there are two: short requests waste little on padding.
+_SMALL_CHUNK_ENTRIES, _LARGE_CHUNK_ENTRIES = 2**12, 2**18
+_MOST_CHUNK_ROWS = 2**15
+
+
+class Runner:
+    """Not a Keras or TensorFlow object, so that neither tries to save its graphs."""
+
+    def __init__(self, policy: Policy, reader: Reader, store: Locked | Passed) -> None:
+        self.policy, self.reader, self.store = policy, reader, store
+        self.traces = Traces()
+
+    @traced
+    def peek(self, request: Request) -> Named:
+        """Today's rule, which changes nothing."""
+        with on_host():
+            flat, places = flatten(request)
+            rows, valid = self._read(flat)
+            decisions = tf.where(valid, step.peek(self.policy, self.state(), rows), float("nan"))
+            return _shaped_as(request, {"decisions": decisions}, places)
+
+    @on_all_replicas_rows
+    @traced
+    def advance(self, request: Request, *, xla: bool, with_receipt: bool = False) -> Named:
+        """`decide`, or `replay` if the request has labels."""
+        with on_host():
+            turn = self.store.begin(request)
+            flat, places = flatten(turn.inputs)
+            if xla and flat["probabilities"].shape[0] != 1:
+                decisions, state = self._compiled_chunks(turn.state, flat)
+            else:
+                decisions, state = on_one_thread(self._plain_chunks, turn.state, flat)
+            outputs = {"decisions": decisions}
+            if with_receipt:
+                outputs["receipt"] = step.receipt(self.policy, turn.state, self._read(flat)[0])
+            state = self._with_finite_prices(state)
+            return self.store.commit(turn, state, _shaped_as(turn.inputs, outputs, places))
+
+    @on_all_replicas_rows
+    @traced
+    def feedback(self, request: Request, *, with_utility: bool = False) -> Named:
+        with on_host():
+            turn = self.store.begin(request)
+            rows, valid = self._read(flatten(turn.inputs)[0])
+            state = after([valid], step.feedback(self.policy, turn.state, rows))
+            outputs = {"utility": step.utility(self.policy, state)} if with_utility else {}
+            return self.store.commit(turn, state, outputs)
+
+    def state(self) -> State:
+        return self.store.layout.unpack(self.store.vector())
+
+    def check(self, request: Request) -> None:
+        """Raises the error of a bad request, with the offending value."""
+        self._read(flatten(request)[0])
+
+    def _read(self, flat: Request) -> tuple[Batch, Tensor]:
+        if "indices" in flat:
+            candidates.check(self.policy.objective, flat["probabilities"].shape[-1])
+        return self.reader.read(flat)
+
+    def _chunk(self, state: State, flat: Request, length: Tensor) -> tuple[Tensor, State, Tensor]:
+        rows, valid = self._read(flat)
+        decisions, new = step.advance(self.policy, state, rows, length)
+        return decisions[:, : flat["probabilities"].shape[1]], new, tf.reduce_all(valid)
+
+    def _plain_chunks(self, state: State, flat: Request) -> tuple[Tensor, State]:
+        """One row needs no loop."""
+
+        def single() -> tuple[Tensor, State]:
+            row = {name: tf.ensure_shape(part, [1, None]) for name, part in flat.items()}
+            decisions, new, valid = self._chunk(state, row, tf.constant(1))
+            return decisions, after([valid], new)
+
+        def several() -> tuple[Tensor, State]:
+            size = _chunk_rows(flat, _LARGE_CHUNK_ENTRIES // 2)
+            return _in_chunks(self._chunk, state, flat, size, padded=False)
+
+        if (rows := flat["probabilities"].shape[0]) is not None:
+            return single() if rows == 1 else several()
+        return tf.cond(tf.shape(flat["probabilities"])[0] == 1, single, several)
+
+    def _compiled_chunks(self, state: State, flat: Request) -> tuple[Tensor, State]:
+        state_spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, state)
+        spec = {name: tf.TensorSpec([None, *v.shape[1:]], v.dtype) for name, v in flat.items()}
+        chunk = compiled(self._chunk, state_spec, spec, tf.TensorSpec([], tf.int32), xla=True)
+        small, large = map(partial(_chunk_rows, flat), (_SMALL_CHUNK_ENTRIES, _LARGE_CHUNK_ENTRIES))
+        size = tf.where(tf.shape(flat["probabilities"])[0] <= 4 * small, small, large)
+        return _in_chunks(chunk, state, flat, size, padded=True)
+
+    def _with_finite_prices(self, state: State) -> State:
+        """A user's utility with NaN prices would otherwise just stop predicting."""
+        if self.policy.objective.built_in:
+            return state
+        slope, problem = (
+            step.line(self.policy, state).slope,
+            "`utility` must have a finite gradient",
+        )
+        finite = require(tf.math.is_finite(slope), slope, problem, "Guard its divisions and roots.")
+        return after([finite], state)
+
+
+def _chunk_rows(flat: Request, entries: int) -> int:
+    most = candidates.MOST_ROWS if "indices" in flat else _MOST_CHUNK_ROWS
+    return max(8, min(most, entries // flat["probabilities"].shape[1]))
+
+
+def _in_chunks(
+    advance: Callable[..., Any], state: State, flat: Request, size: Tensor, *, padded: bool
+) -> tuple[Tensor, State]:
+    """Bounds the working memory. A short chunk is `padded` by repeating its last row."""
+    num_rows, width = tf.shape(flat["probabilities"])[0], flat["probabilities"].shape[1]
+    chunks = (num_rows + size - 1) // size
+
+    def next_chunk(i: Tensor, state: State, valid: Tensor, decided: Any) -> tuple[Any, ...]:
+        length = tf.minimum(size, num_rows - i * size)
+        places = i * size + tf.minimum(tf.range(size if padded else length), length - 1)
+        chunk = {name: tf.gather(part, places) for name, part in flat.items()}
+        decisions, new, sound = advance(state, chunk, length)
+        new = tf.nest.map_structure(lambda a, b: tf.ensure_shape(a, b.shape), new, state)
+        return i + 1, new, valid & sound, decided.write(i, decisions[:length])
+
+    decided = tf.TensorArray(tf.float32, chunks, element_shape=[None, width], infer_shape=False)
+    _, state, valid, decided = tf.while_loop(
+        lambda i, *_: i < chunks, next_chunk, (0, state, True, decided), parallel_iterations=2
+    )
+    problem = "The request holds NaN, or a probability, label or index out of range."
+    return decided.concat(), after([tf.raw_ops.Assert(condition=valid, data=[problem])], state)
+
+
+def _shaped_as(request: Request, outputs: Named, places: Tensor | None) -> Named:
+    like = request["probabilities"]
+    return {
+        name: unflatten(rows, places, like, same_width=name == "decisions")
+        for name, rows in outputs.items()
+    }

@@ -1,0 +1,105 @@
+"""Lets a method that builds a graph for a request be called eagerly, and on replicas."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from keras_eum._backend import Tensor, compiled, tf
+
+Method = Callable[..., dict[str, Tensor]]
+_RECIPE = (
+    "Let the model predict probabilities there, and call `decide` on them in one process, "
+    "outside the strategy. To decide inside the model, put in the layer's `freeze()`."
+)
+
+
+class Traces:
+    """Graphs, each traced once even if several threads ask for it."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[Any, Any] = {}
+        self._tracing = threading.Lock()
+
+    def get(self, key: Any, function: Callable[..., Any], spec: Callable[[], Any]) -> Any:
+        if key not in self._graphs:
+            with self._tracing:
+                if key not in self._graphs:
+                    self._graphs[key] = compiled(function, spec())
+        return self._graphs[key]
+
+
+def traced(method: Method) -> Method:
+    """Eagerly, runs one of the runner's `traces`, and turns a failure into a `ValueError`."""
+
+    @wraps(method)
+    def call(runner: Any, request: dict[str, Tensor], **options: Any) -> dict[str, Tensor]:
+        if not tf.executing_eagerly():
+            _refuse_tpu()
+            return tf.autograph.experimental.do_not_convert(method)(runner, request, **options)
+        kinds = {name: (_shape(name, part), part.dtype) for name, part in request.items()}
+        key = method, *options.items(), *kinds.items()
+
+        def spec() -> Any:
+            return {name: tf.TensorSpec(*kind) for name, kind in kinds.items()}
+
+        try:
+            return runner.traces.get(key, lambda r: method(runner, r, **options), spec)(request)
+        except (tf.errors.InvalidArgumentError, ValueError) as error:
+            failure = error
+        runner.check(request)
+        raise ValueError(_reason(failure)) from None
+
+    return call
+
+
+def on_all_replicas_rows(method: Method) -> Method:
+    """Under a strategy, runs once on the replicas' rows in their order, and shares out the rest."""
+
+    @wraps(method)
+    def call(runner: Any, request: dict[str, Tensor], **options: Any) -> dict[str, Tensor]:
+        context = tf.distribute.get_replica_context()
+        if context is None or context.num_replicas_in_sync == 1:
+            return method(runner, request, **options)
+        _refuse_tpu()
+        if context.num_replicas_in_sync > len(context.strategy.extended.worker_devices):
+            raise ValueError(
+                "OMMA decides rows in order, so its state cannot change on several workers. "
+                f"{_RECIPE} Or give each worker a layer, and join them with `merge_states`."
+            )
+
+        def merged(strategy: Any, request: dict[str, Any]) -> dict[str, Any]:
+            parts = {name: strategy.experimental_local_results(v) for name, v in request.items()}
+            # TensorFlow hands over one tensor where all replicas passed the same.
+            parts = {k: v * (strategy.num_replicas_in_sync // len(v)) for k, v in parts.items()}
+            sizes = [tf.shape(part)[0] for part in parts["probabilities"]]
+            outputs = method(runner, {k: tf.concat(v, 0) for k, v in parts.items()}, **options)
+            shares = {name: tf.split(rows, sizes) for name, rows in outputs.items()}
+            return strategy.experimental_distribute_values_from_function(
+                lambda own: {k: v[own.replica_id_in_sync_group] for k, v in shares.items()}
+            )
+
+        return context.merge_call(merged, args=(request,))
+
+    return call
+
+
+def _refuse_tpu() -> None:
+    strategy = tf.distribute.get_strategy()
+    if tf.distribute.has_strategy() and any("TPU" in d for d in strategy.extended.worker_devices):
+        raise ValueError(f"OMMA needs float64 and a lock, which a TPU lacks. {_RECIPE}")
+
+
+def _shape(name: str, tensor: Tensor) -> tuple[int | None, ...]:
+    """Any number of rows, but that one row has a graph of its own."""
+    shape = tuple(tensor.shape)
+    leading = len(shape) if name == "mask" or len(shape) < 2 else len(shape) - 1
+    return shape if shape[:leading] == (1,) else (None,) * leading + shape[leading:]
+
+
+def _reason(error: Exception) -> str:
+    """An assertion's own words, without TensorFlow's stack of nodes."""
+    _, found, rest = str(error).rpartition("assertion failed: ")
+    return rest.splitlines()[0].strip("[]").replace("] [", " ") if found else str(error)
