@@ -32,7 +32,7 @@ def run(stream: str, quick: bool) -> Record:
         d = decide()
         seconds = time.perf_counter() - started
         expected = np.mean(2 * (p * d).sum(0) / (p.sum(0) + d.sum(0)))
-        found += [f"{expected:.4f}", rows.score("f1_macro", d), f"{seconds:.1f}"]
+        found += [f"{expected:.4f}", rows.score("f1_macro", d), f"{seconds:.2f}"]
     return {"found": found}
 
 

@@ -31,7 +31,6 @@ class _OnDemand:
 tf: Any = _OnDemand("tensorflow")
 jax: Any = _OnDemand("jax")
 torch: Any = _OnDemand("torch")
-_xla: Any = _OnDemand("tensorflow.compiler.tf2xla.python.xla")
 _variables: Any = _OnDemand("tensorflow.python.ops.resource_variable_ops")
 
 
@@ -122,11 +121,6 @@ def on_one_thread(function: Callable[..., Any], *arguments: Any) -> Any:
     with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
         traced = tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
         return traced(*arguments)
-
-
-def computed_once(values: Tensor) -> Tensor:
-    """XLA would otherwise repeat the work behind `values` in each of their uses."""
-    return _xla.optimization_barrier(values)[0] if in_xla() else values
 
 
 def on_host() -> Any:

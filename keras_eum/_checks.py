@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import reduce
+from operator import and_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +23,7 @@ from keras_eum._backend import (
     to_numpy,
 )
 
-_unraised: ContextVar[list[Check] | None] = ContextVar("unraised_checks", default=None)
+_unraised: ContextVar[_Unraised | None] = ContextVar("unraised_checks", default=None)
 
 
 class Check(NamedTuple):
@@ -45,6 +47,11 @@ class Check(NamedTuple):
         return ValueError(f"{self.problem}. Received: {culprit:.7g}. {self.remedy}")
 
 
+class _Unraised(NamedTuple):
+    checks: list[Check]
+    never_raise: bool
+
+
 def require(holds: Tensor, values: Tensor, problem: str, remedy: str) -> Tensor:
     """Checks that `holds` is true everywhere, and returns that as a scalar.
 
@@ -56,26 +63,32 @@ def require(holds: Tensor, values: Tensor, problem: str, remedy: str) -> Tensor:
         if not holds.all():
             raise check.error(np.broadcast_to(values, holds.shape)[~holds][0])
         return True
-    if len(holds.shape) == 2 and in_xla():
-        verdict = tf.reduce_sum(_failures_in_rows(holds)) == 0
-    else:
-        verdict = ops.all(holds)
+    verdict = _everywhere(holds)
     if is_concrete(verdict):
         return verdict if verdict else require(to_numpy(holds), to_numpy(values), problem, remedy)
-    if on_tensorflow() and not in_xla():
-        return after([assertion(*check)], verdict)
     unraised = _unraised.get()
-    if unraised is not None:
-        unraised.append(check)
+    if on_tensorflow() and not in_xla() and not (unraised and unraised.never_raise):
+        return after([assertion(*check)], verdict)
+    if unraised:
+        unraised.checks.append(check)
     return verdict
 
 
 def require_rows(holds: Tensor, values: Tensor, problem: str, remedy: str) -> Tensor:
     """As `require`, with a verdict for each row: where nothing can raise, the rest are served."""
+    verdict = require(holds, values, problem, remedy)
     if in_xla():
         return _failures_in_rows(holds)[:, None] == 0
-    verdict, rows = require(holds, values, problem, remedy), ops.all(holds, axis=-1, keepdims=True)
-    return after([verdict], rows)
+    return after([verdict], ops.all(holds, axis=-1, keepdims=True))
+
+
+def all_hold(checks: list[Check]) -> Tensor:
+    """One verdict for checks of the same rows, with one pass for all that have the same shape."""
+    by_shape: dict[tuple[int | None, ...], Tensor] = {}
+    for check in checks:
+        shape = tuple(check.holds.shape)
+        by_shape[shape] = by_shape[shape] & check.holds if shape in by_shape else check.holds
+    return reduce(and_, map(_everywhere, by_shape.values()))
 
 
 def assertion(holds: Tensor, values: Tensor, problem: str, remedy: str) -> Any:
@@ -86,16 +99,22 @@ def assertion(holds: Tensor, values: Tensor, problem: str, remedy: str) -> Any:
     )
 
 
+def _everywhere(holds: Tensor) -> Tensor:
+    if len(holds.shape) == 2 and in_xla():
+        return tf.reduce_sum(_failures_in_rows(holds)) == 0
+    return ops.all(holds)
+
+
 def _failures_in_rows(holds: Tensor) -> Tensor:
     # On a CPU, XLA multiplies several times faster than it reduces.
     return tf.linalg.matvec(tf.cast(~holds, tf.float32), tf.ones(tf.shape(holds)[1:]))
 
 
 @contextmanager
-def unraised_checks() -> Iterator[list[Check]]:
-    """Collects the checks that could not raise, for a caller that can report them later."""
+def unraised_checks(*, never_raise: bool = False) -> Iterator[list[Check]]:
+    """Collects a graph's checks that could not raise, or all, for a caller to report later."""
     found: list[Check] = []
-    token = _unraised.set(found)
+    token = _unraised.set(_Unraised(found, never_raise))
     try:
         yield found
     finally:

@@ -54,27 +54,28 @@ def walk(policy: Policy, start: Walk, rows: Batch, length: Tensor) -> tuple[Tens
     m = policy.objective.num_labels
     true_negative = tf.constant([0, 0, 0, 1], tf.float64)
 
-    def next_row(carry: Counts, row: Batch, _: Tensor) -> tuple[Tensor, Counts]:
+    def decide(carry: Counts, row: Batch, _: Tensor) -> Tensor:
         table, totals, scale, rows_seen, offsets = carry
-        assert row.indices is not None
-        places = row.indices[:, None]
         own = scale * (tf.gather(table, row.indices) + rows_seen * true_negative)
-        own_offsets = tf.gather(offsets, row.indices) if policy.correction_rate else offsets
-        p = policy.corrected(row, own_offsets)
-        decisions = policy.choose(_priced_at(policy, own, totals), start.multipliers, p, row)
+        p = corrected(policy, offsets, row)
+        return policy.choose(_priced_at(policy, own, totals), start.multipliers, p, row)
+
+    def counted(carry: Counts, row: Batch, _: Tensor, decisions: Tensor) -> Counts:
+        table, totals, scale, rows_seen, offsets = carry
+        p, places = corrected(policy, offsets, row), tf.expand_dims(row.indices, 1)
         if policy.learns_offsets(row):
-            own_offsets = policy.next_offsets(own_offsets, *policy.surprises(row, p))
-            offsets = tf.tensor_scatter_nd_update(offsets, places, own_offsets)
+            own = policy.next_offsets(tf.gather(offsets, row.indices), *policy.surprises(row, p))
+            offsets = tf.tensor_scatter_nd_update(offsets, places, own)
         change = tf.stack(policy.added(row, p, decisions), axis=-1) - true_negative
         if policy.objective.average == "micro":
             totals = policy.decay * totals + tf.reduce_sum(change, axis=0) + m * true_negative
         scale *= policy.decay
         table = tf.tensor_scatter_nd_add(table, places, change / scale)
-        return decisions, (table, totals, scale, rows_seen + 1 / scale, offsets)
+        return table, totals, scale, rows_seen + 1 / scale, offsets
 
     table, offsets = _table(start.counts), tf.pad(start.offsets, [[0, 1]])
     carry = table, tf.reduce_sum(table, axis=0), doubled(1), doubled(0), offsets
-    decisions, (table, _, scale, rows_seen, offsets) = scan(next_row, carry, rows, length)
+    decisions, (table, _, scale, rows_seen, offsets) = scan(decide, counted, carry, rows, length)
     counts = tf.unstack(scale * (table[:m] + rows_seen * true_negative), axis=-1)
     return decisions, start._replace(counts=tuple(counts), offsets=offsets[:-1])
 

@@ -22,8 +22,7 @@ def corrected(policy: Policy, offsets: Tensor, rows: Batch) -> Tensor:
 
 
 def choose(policy: Policy, walk: Walk, rows: Batch) -> Tensor:
-    p = policy.corrected(rows, walk.offsets)
-    return policy.choose(policy.smoothed(walk.counts), walk.multipliers, p, rows)
+    return policy.decide(walk, rows)
 
 
 def count(policy: Policy, rows: Batch, *entries: Tensor) -> Counts:
@@ -38,8 +37,9 @@ def by_label(policy: Policy, rows: Batch, values: Tensor) -> Tensor:
 def walk(policy: Policy, start: Walk, rows: Batch, length: Tensor) -> tuple[Tensor, Walk]:
     """Decisions for the first `length` rows, and where they lead."""
     if rows.p.shape[0] == 1:
-        decisions, end = policy.next_row(start, rows.take(0))
-        return tf.cast(decisions[None], tf.float32), end
+        row = rows.take(0)
+        decisions = policy.decide(start, row)
+        return tf.cast(decisions[None], tf.float32), policy.counted(start, row, decisions)
     objective = policy.objective
     only_counts_change = not (objective.limits or policy.decay < 1 or policy.learns_offsets(rows))
     cells = objective.num_labels ** (2 if objective.full_matrix else 1)
@@ -64,13 +64,15 @@ def _by_rows(policy: Policy, start: Walk, rows: Batch, length: Tensor) -> tuple[
             counts = *counts, tf.nn.relu(policy.aged(totals, done) + new - sum(counts))
         return start._replace(**{**carry, "counts": counts}, clock=start.clock + seen)
 
-    def next_row(carry: dict[str, Any], row: Batch, i: Tensor) -> tuple[Tensor, dict[str, Any]]:
-        decisions, walk = policy.next_row(completed(carry, i), row)
-        return decisions, carried(walk)
+    def decide(carry: dict[str, Any], row: Batch, i: Tensor) -> Tensor:
+        return policy.decide(completed(carry, i), row)
+
+    def counted(carry: dict[str, Any], row: Batch, i: Tensor, decisions: Tensor) -> dict[str, Any]:
+        return carried(policy.counted(completed(carry, i), row, decisions))
 
     if not policy.correction_rate and not in_xla():  # where each operation in the loop tells
         rows = Batch(doubled(rows.p), policy.targets(rows, doubled(rows.p)))
-    decisions, carry = scan(next_row, carried(start), rows, length)
+    decisions, carry = scan(decide, counted, carried(start), rows, length)
     return decisions, completed(carry, length)
 
 
@@ -84,7 +86,7 @@ def _by_blocks(
     """
 
     def settle(done: Tensor, _: Tensor, counts: Counts, decided: Any) -> tuple[Any, ...]:
-        block = rows.take(tf.range(done, tf.minimum(done + size, length)))
+        block = rows.take(slice(done, tf.minimum(done + size, length)))
         p = policy.corrected(block, start.offsets)
         whole = tf.shape(p)[0]
 
@@ -110,6 +112,6 @@ def _by_blocks(
     done, _, counts, decided = tf.while_loop(
         lambda done, quick, *_: quick & (done < length), settle, (0, True, start.counts, decided)
     )
-    rest = rows.take(tf.range(done, length))
+    rest = rows.take(slice(done, length))
     decisions, end = _by_rows(policy, start._replace(counts=counts), rest, length - done)
     return tf.concat([decided.concat(), decisions], axis=0), end

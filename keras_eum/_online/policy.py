@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from keras_eum._backend import Tensor, computed_once, tf
+from keras_eum._backend import Tensor, in_xla, tf
 from keras_eum._confusion import Counts, add, row_counts
 from keras_eum._gains import select
 from keras_eum._objective import Objective
@@ -36,20 +36,26 @@ def doubled(values: Tensor) -> Tensor:
 
 
 def countable(p: Tensor) -> Tensor:
-    return tf.floor(p / _GRAIN + 0.5) * _GRAIN
+    return tf.floor(p * (1 / _GRAIN) + 0.5) * _GRAIN
 
 
 def scan(
-    next_row: Callable[[Any, Batch, Tensor], tuple[Tensor, Any]],
+    decide: Callable[[Any, Batch, Tensor], Tensor],
+    counted: Callable[[Any, Batch, Tensor, Tensor], Any],
     carry: Any,
     rows: Batch,
     length: Tensor,
 ) -> tuple[Tensor, Any]:
-    """The decisions of the first `length` rows in turn, and the last carry."""
+    """Decides and counts the first `length` rows in turn. Returns decisions and the last carry."""
 
     def body(i: Tensor, carry: Any, decided: Any) -> tuple[Tensor, Any, Any]:
-        decisions, carry = next_row(carry, rows.take(i), i)
-        return i + 1, carry, decided.write(i, tf.cast(decisions, tf.float32))
+        row = rows.take(i)
+        decisions = decide(carry, row, i)
+        decided = decided.write(i, tf.cast(decisions, tf.float32))
+        if in_xla():
+            # It would decide again for each count, unless they read a place that it cannot tell.
+            decisions = doubled(decided.read(tf.minimum(i, length)))
+        return i + 1, counted(carry, row, i, decisions), decided
 
     decided = tf.TensorArray(tf.float32, tf.shape(rows.p)[0], element_shape=rows.p.shape[1:])
     _, carry, decided = tf.while_loop(lambda i, *_: i < length, body, (0, carry, decided))
@@ -76,13 +82,14 @@ class Policy:
             objective.goal,
         )
 
-    def next_row(self, walk: Walk, row: Batch) -> tuple[Tensor, Walk]:
-        """OMMA itself: decide by the gradient at the counts so far, and count the row."""
-        p = self.corrected(row, walk.offsets)
-        decisions = self.choose(self.smoothed(walk.counts), walk.multipliers, p, row)
-        decisions = computed_once(decisions)
-        learns = self.learns_offsets(row)
-        return decisions, Walk(
+    def decide(self, walk: Walk, rows: Batch) -> Tensor:
+        """OMMA itself: decide by the gradient at the counts so far."""
+        p = self.corrected(rows, walk.offsets)
+        return self.choose(self.smoothed(walk.counts), walk.multipliers, p, rows)
+
+    def counted(self, walk: Walk, row: Batch, decisions: Tensor) -> Walk:
+        p, learns = self.corrected(row, walk.offsets), self.learns_offsets(row)
+        return Walk(
             add(tuple(map(self.aged, walk.counts)), self.added(row, p, decisions)),
             self.next_offsets(walk.offsets, *self.surprises(row, p)) if learns else walk.offsets,
             self.next_multipliers(walk, 1.0),

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from keras_eum._backend import Tensor, after, compiled, on_host, on_one_thread, tf
-from keras_eum._checks import require
+from keras_eum._checks import all_hold, require, unraised_checks
 from keras_eum._online import candidates, step
 from keras_eum._online.policy import Policy
 from keras_eum._online.state import State
@@ -15,9 +14,9 @@ from keras_eum._online.stores import Locked, Named, Passed
 from keras_eum._online.tracing import Traces, on_all_replicas_rows, traced
 from keras_eum._rows.requests import Batch, Reader, Request, flatten, unflatten
 
-# XLA compiles for each size of chunk, so there are two: short requests waste little on padding.
-_SMALL_CHUNK_ENTRIES, _LARGE_CHUNK_ENTRIES = 2**12, 2**18
-_MOST_CHUNK_ROWS = 2**15
+# The most entries and rows. XLA compiles for each size, and short requests need a short one.
+_SMALL_CHUNK, _LARGE_CHUNK, _PLAIN_CHUNK = (2**14, 2**10), (2**19, 2**16), (2**18, 2**15)
+Advanced = tuple[Tensor, State, Tensor]  # decisions, the next state, and whether rows were valid
 
 
 class Runner:
@@ -75,34 +74,40 @@ class Runner:
             candidates.check(self.policy.objective, flat["probabilities"].shape[-1])
         return self.reader.read(flat)
 
-    def _chunk(self, state: State, flat: Request, length: Tensor) -> tuple[Tensor, State, Tensor]:
-        rows, valid = self._read(flat)
+    def _chunk(self, state: State, flat: Request, length: Tensor) -> Advanced:
+        with unraised_checks(never_raise=True) as checks:
+            rows, _ = self._read(flat)
         decisions, new = step.advance(self.policy, state, rows, length)
-        return decisions[:, : flat["probabilities"].shape[1]], new, tf.reduce_all(valid)
+        return decisions[:, : flat["probabilities"].shape[1]], new, all_hold(checks)
 
     def _plain_chunks(self, state: State, flat: Request) -> tuple[Tensor, State]:
-        """One row needs no loop."""
+        """One row needs no loop, and only a bad request pays for the words of its error."""
 
-        def single() -> tuple[Tensor, State]:
+        def single() -> Advanced:
             row = {name: tf.ensure_shape(part, [1, None]) for name, part in flat.items()}
-            decisions, new, valid = self._chunk(state, row, tf.constant(1))
-            return decisions, after([valid], new)
+            return self._chunk(state, row, tf.constant(1))
 
-        def several() -> tuple[Tensor, State]:
-            size = _chunk_rows(flat, _LARGE_CHUNK_ENTRIES // 2)
+        def several() -> Advanced:
+            size = _chunk_rows(flat, *_PLAIN_CHUNK)
             return _in_chunks(self._chunk, state, flat, size, padded=False)
 
-        if (rows := flat["probabilities"].shape[0]) is not None:
-            return single() if rows == 1 else several()
-        return tf.cond(tf.shape(flat["probabilities"])[0] == 1, single, several)
+        if flat["probabilities"].shape[0] is None:
+            advanced = tf.cond(tf.shape(flat["probabilities"])[0] == 1, single, several)
+        else:
+            advanced = single() if flat["probabilities"].shape[0] == 1 else several()
+        decisions, new, valid = advanced
+        checked = tf.cond(valid, lambda: valid, lambda: tf.reduce_all(self._read(flat)[1]))
+        return decisions, after([checked], new)
 
     def _compiled_chunks(self, state: State, flat: Request) -> tuple[Tensor, State]:
         state_spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, state)
         spec = {name: tf.TensorSpec([None, *v.shape[1:]], v.dtype) for name, v in flat.items()}
         chunk = compiled(self._chunk, state_spec, spec, tf.TensorSpec([], tf.int32), xla=True)
-        small, large = map(partial(_chunk_rows, flat), (_SMALL_CHUNK_ENTRIES, _LARGE_CHUNK_ENTRIES))
-        size = tf.where(tf.shape(flat["probabilities"])[0] <= 4 * small, small, large)
-        return _in_chunks(chunk, state, flat, size, padded=True)
+        small, large = _chunk_rows(flat, *_SMALL_CHUNK), _chunk_rows(flat, *_LARGE_CHUNK)
+        size = tf.where(tf.shape(flat["probabilities"])[0] <= 8 * small, small, large)
+        decisions, new, valid = _in_chunks(chunk, state, flat, size, padded=True)
+        problem = "The request holds NaN, or a probability, label or index out of range."
+        return decisions, after([tf.raw_ops.Assert(condition=valid, data=[problem])], new)
 
     def _with_finite_prices(self, state: State) -> State:
         """A user's utility with NaN prices would otherwise just stop predicting."""
@@ -116,22 +121,24 @@ class Runner:
         return after([finite], state)
 
 
-def _chunk_rows(flat: Request, entries: int) -> int:
-    most = candidates.MOST_ROWS if "indices" in flat else _MOST_CHUNK_ROWS
-    return max(8, min(most, entries // flat["probabilities"].shape[1]))
+def _chunk_rows(flat: Request, entries: int, rows: int) -> int:
+    """A multiple of 16, so that a chunk is aligned in memory and needs no copy."""
+    most = min(rows, candidates.MOST_ROWS) if "indices" in flat else rows
+    return 16 * max(1, min(most, entries // flat["probabilities"].shape[1]) // 16)
 
 
 def _in_chunks(
     advance: Callable[..., Any], state: State, flat: Request, size: Tensor, *, padded: bool
-) -> tuple[Tensor, State]:
-    """Bounds the working memory. A short chunk is `padded` by repeating its last row."""
+) -> Advanced:
+    """Bounds the working memory."""
     num_rows, width = tf.shape(flat["probabilities"])[0], flat["probabilities"].shape[1]
     chunks = (num_rows + size - 1) // size
 
     def next_chunk(i: Tensor, state: State, valid: Tensor, decided: Any) -> tuple[Any, ...]:
         length = tf.minimum(size, num_rows - i * size)
-        places = i * size + tf.minimum(tf.range(size if padded else length), length - 1)
-        chunk = {name: tf.gather(part, places) for name, part in flat.items()}
+        chunk = {name: part[i * size : i * size + length] for name, part in flat.items()}
+        if padded:
+            chunk = tf.cond(length == size, lambda: chunk, lambda: _padded(chunk, size))
         decisions, new, sound = advance(state, chunk, length)
         new = tf.nest.map_structure(lambda a, b: tf.ensure_shape(a, b.shape), new, state)
         return i + 1, new, valid & sound, decided.write(i, decisions[:length])
@@ -140,8 +147,13 @@ def _in_chunks(
     _, state, valid, decided = tf.while_loop(
         lambda i, *_: i < chunks, next_chunk, (0, state, True, decided), parallel_iterations=2
     )
-    problem = "The request holds NaN, or a probability, label or index out of range."
-    return decided.concat(), after([tf.raw_ops.Assert(condition=valid, data=[problem])], state)
+    return decided.concat(), state, valid
+
+
+def _padded(chunk: Request, size: Tensor) -> Request:
+    """Repeats the last row, which is as valid as the request."""
+    places = tf.minimum(tf.range(size), tf.shape(chunk["probabilities"])[0] - 1)
+    return {name: tf.gather(part, places) for name, part in chunk.items()}
 
 
 def _shaped_as(request: Request, outputs: Named, places: Tensor | None) -> Named:

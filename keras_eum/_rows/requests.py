@@ -30,8 +30,8 @@ class Batch(NamedTuple):
     decided_at: Tensor | None = None  # the clock, from a receipt
     counted_as: Tensor | None = None  # the corrected probabilities, from a receipt
 
-    def take(self, places: Tensor) -> Batch:
-        return Batch(*(None if part is None else tf.gather(part, places) for part in self))
+    def take(self, places: Tensor | slice) -> Batch:
+        return Batch(*(None if part is None else part[places] for part in self))
 
 
 @dataclass(frozen=True)

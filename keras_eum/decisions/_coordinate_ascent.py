@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -63,10 +64,12 @@ def block_coordinate_ascent(
             f"`probabilities` is empty. Received: shape {shape}. Pass at least one row."
         )
     warn_if_gamed(objective)
-    rng = np.random.default_rng(seed)
+    rng, step = np.random.default_rng(seed), _block_rows(objective)
 
     def expected(decisions: np.ndarray) -> Counts:
-        return count(p, decisions, 1.0, full_matrix=objective.full_matrix)
+        blocks = (slice(start, start + step) for start in range(0, len(p), step))
+        parts = (count(p[b], decisions[b], 1.0, full_matrix=objective.full_matrix) for b in blocks)
+        return reduce(add, parts)
 
     decisions = best = select(plain_line(objective).gains(p), objective.budget)
     counts = expected(decisions)
@@ -91,6 +94,10 @@ def block_coordinate_ascent(
         best = _settled(objective, p, best, gains)
     warn_if_unmet(objective, expected(best))
     return best.astype("float32").reshape(shape)
+
+
+def _block_rows(objective: Objective) -> int:
+    return max(4, _BLOCK_ENTRIES // math.prod(objective.counts_shape))
 
 
 def _settled(
@@ -121,14 +128,16 @@ def _sweep(
     """Revisits every row, a block at a time."""
     decisions = decisions.copy()
     counts = np.stack(objective.smoothed(tuple(counts), _SMOOTHING))
-    blocks = math.ceil(len(p) / max(4, _BLOCK_ENTRIES // counts.size))
+    blocks = math.ceil(len(p) / _block_rows(objective))
     for rows in np.array_split(rng.permutation(len(p)), blocks):
         block, held = p[rows], decisions[rows]
-        steps = select(_gains(objective, counts, multipliers, block, held), objective.budget) - held
+        gains = _gains(objective, counts, multipliers, block, held)
+        steps = select(gains, objective.budget) - held
         movers = np.flatnonzero(steps.any(axis=1))
         if movers.size:
             changes = changes_of(objective, block[movers], steps[movers])
-            taken = _worth_taking(objective, counts, multipliers, changes)
+            alone = (gains[movers] * steps[movers]).sum(axis=1) if objective.separable else None
+            taken = _worth_taking(objective, counts, multipliers, changes, alone)
             decisions[rows[movers[taken]]] += steps[movers[taken]]
             counts += changes[:, taken].sum(axis=1)
     return decisions
@@ -152,7 +161,11 @@ def _gains(
 
 
 def _worth_taking(
-    objective: Objective, counts: np.ndarray, multipliers: np.ndarray, changes: np.ndarray
+    objective: Objective,
+    counts: np.ndarray,
+    multipliers: np.ndarray,
+    changes: np.ndarray,
+    alone: np.ndarray | None,
 ) -> np.ndarray:
     """Moves that pay alone may overshoot together: the best of them, as far as they still pay."""
 
@@ -161,5 +174,5 @@ def _worth_taking(
         found = objective.smooth_value(to_shares(tuple(trials)), multipliers)
         return np.nan_to_num(found, nan=-np.inf)
 
-    order = np.argsort(-values(changes)[1:], kind="stable")
+    order = np.argsort(-(values(changes)[1:] if alone is None else alone), kind="stable")
     return order[: values(np.cumsum(changes[:, order], axis=1)).argmax()]

@@ -14,7 +14,7 @@ from keras_eum import _arguments
 from keras_eum._backend import Tensor, tf
 from keras_eum._confusion import Counts
 from keras_eum._gains import Line
-from keras_eum._keras_private import HostVariable
+from keras_eum._keras_private import HostVariable, mask_of
 from keras_eum._objective import Objective
 from keras_eum._online import step
 from keras_eum._online.policy import Policy
@@ -118,6 +118,13 @@ class OMMA(StreamingLayer):
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape["probabilities"] if isinstance(input_shape, Mapping) else input_shape
+
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Keras's bookkeeping costs as much as a decision, and a plain call needs none of it."""
+        is_plain = isinstance(inputs, np.ndarray | tf.Tensor) and mask_of(inputs) is None
+        if is_plain and tf.executing_eagerly() and not (args or kwargs or self.stateful):
+            return self.call(inputs)
+        return super().__call__(inputs, *args, **kwargs)
 
     def call(self, inputs: Any, training: bool | None = None) -> Tensor:
         request = self._request(**_named(inputs))
