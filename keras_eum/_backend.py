@@ -110,17 +110,18 @@ def gradient(
     )
 
 
-def compiled(function: Callable[..., Any], *specs: Any, xla: bool = False) -> Any:
+def compiled(
+    function: Callable[..., Any], *specs: Any, xla: bool = False, inline: bool = True
+) -> Any:
     """`function` as a graph for these specs, traced now and never again."""
-    traced = tf.function(function, autograph=False, jit_compile=xla or None)
+    options = {} if inline else {"experimental_attributes": {"_noinline": True}}
+    traced = tf.function(function, autograph=False, jit_compile=xla or None, **options)
     return traced.get_concrete_function(*specs)
 
 
-def on_one_thread(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls `function` in a graph without the scheduler, which costs as much as small ops do."""
-    with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
-        traced = tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
-        return traced(*arguments)
+def on_one_thread() -> Any:
+    """Graphs that are traced and called in this scope skip the scheduler, as dear as a small op."""
+    return tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
 
 
 def on_host() -> Any:

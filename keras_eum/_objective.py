@@ -122,6 +122,14 @@ class Objective:
         """What the bounds are, as text that is the same in any process. Empty without any."""
         return self.utility._identity() if self.limits else ""
 
+    @property
+    def settings(self) -> str | None:
+        """Text that only objectives which compute the same share. None for a user's code."""
+        kinds = (type(part.utility) for part in (self, *self.parts))
+        if not (self.built_in and all(kind.__module__.startswith("keras_eum.") for kind in kinds)):
+            return None
+        return repr((type(self), serialize(self.utility), self.task, self.num_labels, self.top_k))
+
     def combined(self, values: list[Tensor]) -> Tensor:
         """The value, from that of each of `parts`."""
         return self.utility._rank(values) if isinstance(self.utility, Constrained) else values[0]

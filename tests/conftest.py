@@ -11,11 +11,12 @@ import tensorflow as tf
 from hypothesis import HealthCheck, settings
 from tensorflow.python import pywrap_tfe
 
+from tests.support import missing
+
 # Logical devices can only be made before TensorFlow starts.
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
 )
-tf.config.experimental.enable_tensor_float_32_execution(False)
 
 settings.register_profile(
     "quick",
@@ -46,6 +47,5 @@ def rng():
 def shared():
     folder = Path(os.environ.get("KERAS_EUM_DATA", Path(__file__).parents[2] / "shared"))
     if not (folder / "reference").is_dir():
-        stop = pytest.fail if os.environ.get("KERAS_EUM_REQUIRE_DATA") else pytest.skip
-        stop(f"No reference data in {folder}; set KERAS_EUM_DATA.")
+        missing(f"No reference data in {folder}; set KERAS_EUM_DATA.")
     return folder

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 import keras_eum as eum
-from tests.support import network, table
+from tests.support import TOLERANCE, network, table
 
 CASES = {
     "stock": {"task": "binary", "wrapped": False},
@@ -61,7 +61,6 @@ def train(
             ),
             weighted_metrics=[eum.metrics.UtilityScore("f1_macro", task=task)],
             steps_per_execution=steps,
-            jit_compile=False,
         )
     batches = plain = tf.data.Dataset.from_tensor_slices((x, y, w)).batch(batch_size)
     if sampled:
@@ -80,7 +79,7 @@ def assert_same(found, expected):
     assert set(found) == {"weights", "loss", "f1_macro", "val_loss", "val_f1_macro"}
     for name, values in found.items():
         np.testing.assert_allclose(
-            values, expected[name], rtol=1e-6, atol=1e-5, equal_nan=False, err_msg=name
+            values, expected[name], rtol=1e-6, atol=TOLERANCE, equal_nan=False, err_msg=name
         )
 
 

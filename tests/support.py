@@ -7,13 +7,21 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 from scipy import special
 
 import keras_eum as eum
 
 ROOT = Path(__file__).parents[1]
+DEVICES = os.environ.get("KERAS_EUM_DEVICES", "CPU")
+# A GPU rounds the inputs of each product to TF32's 10 bits.
+TOLERANCE = 1e-5 if DEVICES == "CPU" else 5e-3
 TASKS = ("binary", "multiclass", "multilabel")
 TASK_UTILITIES = [("binary", "f1"), ("multiclass", "f1_macro"), ("multilabel", "f1_macro")]
+
+
+def missing(reason):
+    (pytest.fail if os.environ.get("KERAS_EUM_SKIP_NOTHING") else pytest.skip)(reason)
 
 
 def stream(task, rows=200, columns=4, seed=0):

@@ -1,6 +1,7 @@
 """What can be checked for GPUs and TPUs without one."""
 
 import functools
+import importlib.util
 import json
 
 import keras
@@ -11,16 +12,10 @@ from tensorflow.python.framework import kernels
 
 import keras_eum as eum
 from tests import on_backend
-from tests.support import money, network, run_python, stream, table
+from tests.support import missing, money, network, run_python, stream, table
 
-# The lock, calls of functions that are checked themselves, and shape-only plumbing.
-STRUCTURE = {
-    "MutexV2",
-    "MutexLock",
-    "ConsumeMutexLock",
-    "PartitionedCall",
-    "StatefulPartitionedCall",
-}
+# Calls of functions that are checked themselves, and shape-only plumbing.
+STRUCTURE = {"PartitionedCall", "StatefulPartitionedCall"}
 STRUCTURE |= {"Placeholder", "NoOp", "Const", "VarHandleOp"}
 
 
@@ -102,16 +97,27 @@ def test_a_training_step_suits_accelerators(task, utility, gradient, policy):
     ("utility", "options"),
     [("f1_macro", {"top_k": 2}), (money, {"half_life": 9, "correction_rate": 0.1})],
 )
-def test_ommas_graphs_have_gpu_kernels(utility, options):
+def test_omma_stays_on_the_host_whatever_the_default_device(utility, options):
     p, y = map(tf.constant, stream("multiclass"))
-    omma = eum.layers.OMMA(utility, task="multiclass", num_labels=4, stateful=True, **options)
+    with tf.device("CPU:1"):
+        omma = eum.layers.OMMA(utility, task="multiclass", num_labels=4, stateful=True, **options)
+    assert omma.weights[0].value.device.endswith("CPU:0")
 
     def everything(p, y):
         omma.feedback(y, probabilities=p, decisions=omma(p))
         candidates = {} if utility is money else {"indices": tf.tile([[0, 1, 2, 3]], [len(p), 1])}
         return omma.replay(p, y, **candidates), omma.decide(p), omma(p, training=True)
 
-    assert not without_gpu_kernel(tf.function(everything).get_concrete_function(p, y))
+    graph = tf.function(lambda *rows: on_another_device(everything, *rows), autograph=False)
+    graph = graph.get_concrete_function(p, y).graph
+    for kind in ("While", "MutexLock", "ReadVariableOp", "PartitionedCall"):
+        assert {op.device for op in graph.get_operations() if kind in op.type} == {"/device:CPU:0"}
+    assert {op.type for op in graph.get_operations() if "CPU:1" in op.device} <= {"Const", "Tile"}
+
+
+def on_another_device(function, *arguments):
+    with tf.device("CPU:1"):
+        return function(*arguments)
 
 
 @functools.cache
@@ -121,6 +127,8 @@ def on_tensorflow():
 
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_other_backends_give_the_same_numbers_without_tensorflow(backend):
+    if importlib.util.find_spec(backend) is None:
+        missing(f"No {backend}; install the extra of that name.")
     script = "import runpy, sys; sys.modules['tensorflow'] = None;"
     script += "runpy.run_module('tests.on_backend', run_name='__main__')"
     found = json.loads(run_python("-c", script, KERAS_BACKEND=backend, JAX_PLATFORMS="cpu"))

@@ -36,3 +36,10 @@ def test_logged_loss():
     model.compile("sgd", loss="mse")
     assert _keras_private.logged_loss(model, y, y, 3 * y, None) == 4
     assert model.get_metrics_result() == {"loss": 4}
+
+
+def test_a_host_variable_is_plain_even_if_made_later_in_a_scope():
+    with tf.distribute.MirroredStrategy(["CPU:1", "CPU:2"]).scope(), keras.StatelessScope():
+        variable = _keras_private.HostVariable(keras.initializers.Ones(), shape=(2,))
+    assert not isinstance(variable.value, tf.distribute.DistributedValues)
+    assert variable.value.device.endswith("CPU:0") and variable.numpy().tolist() == [1, 1]

@@ -438,3 +438,23 @@ def test_a_users_graph_converts_every_call(monkeypatch):
 
     serve(p, y)
     assert counts_in(omma.get_state(), 1).sum((1, 2)).tolist() == [9, 0]
+
+
+def test_layers_share_graphs_only_if_they_compute_the_same():
+    p, y = stream("binary", 300)
+
+    def by_rows(omma):
+        """The pure call and `feedback` use no shared graph."""
+        found = []
+        for i in range(60):
+            found.append(omma(p[i : i + 1]))
+            omma.feedback(y[i : i + 1], probabilities=p[i : i + 1], decisions=found[-1])
+        return np.concatenate(found)
+
+    results = set()
+    for beta, smoothing in ((1, 0.3), (3, 0.3), (3, 30)):
+        first, second = (OMMA(eum.utilities.FBeta(beta), smoothing=smoothing) for _ in range(2))
+        decisions = first.replay(p[:60], y[:60]).numpy()
+        np.testing.assert_array_equal(decisions, by_rows(second))
+        results.add(decisions.tobytes())
+    assert len(results) == 3

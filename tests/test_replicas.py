@@ -1,7 +1,7 @@
 """Several devices must give one device's result. KERAS_EUM_DEVICES=GPU runs this on GPUs."""
 
+import contextlib
 import functools
-import os
 
 import keras
 import numpy as np
@@ -10,13 +10,21 @@ import tensorflow as tf
 
 import keras_eum as eum
 from tests.replicated import CASES, assert_same, train
-from tests.support import network, own_f1, stream, table
+from tests.support import (
+    DEVICES,
+    TOLERANCE,
+    counts_in,
+    network,
+    omma_f1_loop,
+    own_f1,
+    stream,
+    table,
+)
 
 
 def mirrored(count):
-    kind = os.environ.get("KERAS_EUM_DEVICES", "CPU")
-    devices = tf.config.list_logical_devices(kind)
-    assert devices, f"TensorFlow sees no {kind}."
+    devices = tf.config.list_logical_devices(DEVICES)
+    assert devices, f"TensorFlow sees no {DEVICES}."
     # Too few GPUs are made up with CPU devices, so that a single one is tested too.
     devices = list(dict.fromkeys(devices + tf.config.list_logical_devices("CPU")))[:count]
     return tf.distribute.MirroredStrategy(
@@ -63,10 +71,10 @@ def test_a_custom_loop_equals_one_device(gradient):
         return np.concatenate([losses, [metric.result()], *map(np.ravel, model.get_weights())])
 
     found, expected = loop(mirrored(2)), loop(tf.distribute.get_strategy())
-    np.testing.assert_allclose(found, expected, atol=1e-5, equal_nan=False)
+    np.testing.assert_allclose(found, expected, atol=TOLERANCE, equal_nan=False)
 
 
-def test_pure_layers_predict_on_replicas_and_a_stateful_one_refuses():
+def test_pure_layers_predict_on_replicas():
     p, y = stream("multilabel", 25)
     strategy = mirrored(2)
     with strategy.scope():
@@ -75,15 +83,92 @@ def test_pure_layers_predict_on_replicas_and_a_stateful_one_refuses():
     with strategy.scope():
         restored = eum.layers.OMMA("f1_macro", task="multilabel")
         restored.set_state(omma.get_state())
-        stateful = eum.layers.OMMA("f1_macro", task="multilabel", stateful=True)
-        *pure, refusing = (
-            keras.Sequential([keras.Input((4,)), one])
-            for one in (restored, restored.freeze(), stateful)
-        )
+        pure = [keras.Sequential([keras.Input((4,)), one]) for one in (restored, restored.freeze())]
     for model in pure:
         np.testing.assert_array_equal(model.predict(p, batch_size=8, verbose=0), omma(p))
-    with pytest.raises(ValueError, match="2 replicas"):
-        refusing.predict(p, batch_size=8, verbose=0)
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_a_stateful_layer_predicts_as_on_one_device(count):
+    p, _ = stream("multilabel", 25)  # the last batch has one row, which leaves replicas empty
+    with mirrored(count).scope():
+        omma = eum.layers.OMMA("f1_macro", task="multilabel", stateful=True)
+        model = keras.Sequential([keras.Input((4,)), omma])
+    decisions, counts = omma_f1_loop(p, p.astype("float64"))
+    np.testing.assert_array_equal(model.predict(p, batch_size=8, verbose=0), decisions)
+    np.testing.assert_allclose(counts_in(omma.get_state(), 4)[1], counts, atol=1e-6)
+
+
+@pytest.mark.parametrize("wrap", [tf.function, lambda function: function], ids=["graph", "eager"])
+def test_ommas_calls_in_a_custom_loop_equal_one_device(wrap):
+    p, y = stream("binary", 23)
+
+    def loop(strategy):
+        with strategy.scope():
+            omma = eum.layers.OMMA("f1", num_labels=1, half_life=9)
+
+        def step(p, y):
+            decisions, receipt = omma.decide(p, return_receipt=True)
+            omma.feedback(y, probabilities=p, decisions=decisions, receipt=receipt)
+            return decisions
+
+        run = wrap(lambda batch: strategy.experimental_local_results(strategy.run(step, batch)))
+        batches = tf.data.Dataset.from_tensor_slices((p, y)).batch(11)
+        parts = [run(batch) for batch in strategy.experimental_distribute_dataset(batches)]
+        return np.concatenate(tf.nest.flatten(parts)), omma.get_state()
+
+    np.testing.assert_equal(loop(mirrored(2)), loop(tf.distribute.get_strategy()))
+
+
+class Wrapper(keras.layers.Layer):
+    """Keras puts off making the variables of a layer that it first meets in a call."""
+
+    def __init__(self):
+        super().__init__()
+        self.omma = eum.layers.OMMA("f1", stateful=True)
+
+    def build(self, input_shape):
+        pass
+
+    def call(self, inputs):
+        return self.omma(inputs)
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_model_of_a_scope_exports(inside, tmp_path):
+    x, _ = table("binary", 20)
+    strategy = mirrored(2)
+    with strategy.scope():
+        scorer, last = network("binary"), Wrapper() if inside else eum.layers.OMMA("f1")
+        model = keras.Sequential([keras.Input((5,), name="features"), scorer, last])
+    with strategy.scope() if inside else contextlib.nullcontext():
+        eum.export_saved_model(model, tmp_path)
+    served = tf.saved_model.load(tmp_path)
+    found = served.signatures["decide"](features=x)
+    p = found["probabilities"].numpy()
+    decisions, counts = omma_f1_loop(p, p.astype("float64"))
+    np.testing.assert_allclose(p, scorer(x), atol=TOLERANCE)
+    np.testing.assert_array_equal(found["decisions"], decisions)
+    state = served.signatures["get_state"]()["state"]
+    np.testing.assert_allclose(counts_in(state, 1)[1], counts, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("devices", "message"),
+    [(["/device:CPU:0"], "several workers"), (["/device:TPU:0", "/device:TPU:1"], "a TPU lacks")],
+)
+def test_where_a_state_cannot_work_the_error_gives_a_recipe(devices, message, monkeypatch):
+    omma, strategy = eum.layers.OMMA("f1", num_labels=1), mirrored(2)
+    state = omma.get_state()
+
+    def step():
+        with monkeypatch.context() as patch:
+            patch.setattr(type(strategy.extended), "worker_devices", devices)
+            omma.decide([0.5])
+
+    with pytest.raises(ValueError, match=f"{message}.*freeze"):
+        strategy.run(step)
+    np.testing.assert_array_equal(omma.get_state(), state)
 
 
 def test_single_batches_are_traced_once_with_several_steps_per_execution():

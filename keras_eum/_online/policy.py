@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from keras_eum._backend import Tensor, in_xla, tf
@@ -62,8 +61,7 @@ def scan(
     return decided.stack(), carry
 
 
-@dataclass(frozen=True)
-class Policy:
+class Policy(NamedTuple):
     objective: Objective
     smoothing: float
     decay: float

@@ -11,11 +11,12 @@ from keras_eum._online import candidates, step
 from keras_eum._online.policy import Policy
 from keras_eum._online.state import State
 from keras_eum._online.stores import Locked, Named, Passed
-from keras_eum._online.tracing import Traces, on_all_replicas_rows, traced
+from keras_eum._online.tracing import Traces, kinds_of, on_all_replicas_rows, traced
 from keras_eum._rows.requests import Batch, Reader, Request, flatten, unflatten
 
 # The most entries and rows. XLA compiles for each size, and short requests need a short one.
 _SMALL_CHUNK, _LARGE_CHUNK, _PLAIN_CHUNK = (2**14, 2**10), (2**19, 2**16), (2**18, 2**15)
+_SHARED = Traces()
 Advanced = tuple[Tensor, State, Tensor]  # decisions, the next state, and whether rows were valid
 
 
@@ -43,9 +44,10 @@ class Runner:
             turn = self.store.begin(request)
             flat, places = flatten(turn.inputs)
             if xla and flat["probabilities"].shape[0] != 1:
-                decisions, state = self._compiled_chunks(turn.state, flat)
+                decisions, state = self._shared(self._compiled_chunks, turn.state, flat)
             else:
-                decisions, state = on_one_thread(self._plain_chunks, turn.state, flat)
+                with on_one_thread():
+                    decisions, state = self._shared(self._plain_chunks, turn.state, flat)
             outputs = {"decisions": decisions}
             if with_receipt:
                 outputs["receipt"] = step.receipt(self.policy, turn.state, self._read(flat)[0])
@@ -74,6 +76,18 @@ class Runner:
             candidates.check(self.policy.objective, flat["probabilities"].shape[-1])
         return self.reader.read(flat)
 
+    def _shared(self, method: Callable[..., Any], state: State, flat: Request) -> Any:
+        """Runs a pure method from a graph that all layers with these settings share."""
+        policy, kinds = self.policy, kinds_of(flat)
+        settings = policy.objective.settings
+        key = method.__name__, kinds, settings, policy[1:], self.reader
+
+        def trace() -> Any:
+            spec = {name: tf.TensorSpec(*kind) for name, kind in kinds}
+            return compiled(method, _spec_of(state), spec, inline=False)
+
+        return (_SHARED if settings else self.traces).get(key, trace)(state, flat)
+
     def _chunk(self, state: State, flat: Request, length: Tensor) -> Advanced:
         with unraised_checks(never_raise=True) as checks:
             rows, _ = self._read(flat)
@@ -91,18 +105,16 @@ class Runner:
             size = _chunk_rows(flat, *_PLAIN_CHUNK)
             return _in_chunks(self._chunk, state, flat, size, padded=False)
 
-        if flat["probabilities"].shape[0] is None:
-            advanced = tf.cond(tf.shape(flat["probabilities"])[0] == 1, single, several)
+        if flat["probabilities"].shape[0] == 1:
+            decisions, new, valid = single()
         else:
-            advanced = single() if flat["probabilities"].shape[0] == 1 else several()
-        decisions, new, valid = advanced
+            is_single = tf.shape(flat["probabilities"])[0] == 1
+            decisions, new, valid = tf.cond(is_single, single, several)
         checked = tf.cond(valid, lambda: valid, lambda: tf.reduce_all(self._read(flat)[1]))
         return decisions, after([checked], new)
 
     def _compiled_chunks(self, state: State, flat: Request) -> tuple[Tensor, State]:
-        state_spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, state)
-        spec = {name: tf.TensorSpec([None, *v.shape[1:]], v.dtype) for name, v in flat.items()}
-        chunk = compiled(self._chunk, state_spec, spec, tf.TensorSpec([], tf.int32), xla=True)
+        chunk = compiled(self._chunk, *_spec_of((state, flat, tf.constant(0))), xla=True)
         small, large = _chunk_rows(flat, *_SMALL_CHUNK), _chunk_rows(flat, *_LARGE_CHUNK)
         size = tf.where(tf.shape(flat["probabilities"])[0] <= 8 * small, small, large)
         decisions, new, valid = _in_chunks(chunk, state, flat, size, padded=True)
@@ -113,12 +125,14 @@ class Runner:
         """A user's utility with NaN prices would otherwise just stop predicting."""
         if self.policy.objective.built_in:
             return state
-        slope, problem = (
-            step.line(self.policy, state).slope,
-            "`utility` must have a finite gradient",
-        )
+        slope = step.line(self.policy, state).slope
+        problem = "`utility` must have a finite gradient"
         finite = require(tf.math.is_finite(slope), slope, problem, "Guard its divisions and roots.")
         return after([finite], state)
+
+
+def _spec_of(tensors: Any) -> Any:
+    return tf.nest.map_structure(lambda part: tf.TensorSpec(part.shape, part.dtype), tensors)
 
 
 def _chunk_rows(flat: Request, entries: int, rows: int) -> int:

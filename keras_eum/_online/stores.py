@@ -11,7 +11,7 @@ import uuid
 from functools import partial
 from typing import Any, NamedTuple
 
-from keras_eum._backend import Tensor, after, on_host, tf
+from keras_eum._backend import Tensor, after, compiled, on_host, tf
 from keras_eum._online.state import Layout, State
 from keras_eum._online.tracing import Traces
 
@@ -52,8 +52,8 @@ class Locked:
 
     def overwrite(self, vector: Tensor) -> Tensor:
         if tf.executing_eagerly():
-            spec = partial(tf.TensorSpec, [self.layout.size], tf.float64)
-            return self._traces.get(None, self.overwrite, spec)(tf.constant(vector))
+            trace = partial(compiled, self.overwrite, tf.TensorSpec([len(vector)], tf.float64))
+            return self._traces.get(None, trace)(tf.constant(vector))
         with on_host():
             lock = self._acquire([vector])
             self._variable.value.assign(after([lock], vector))

@@ -10,6 +10,7 @@ from typing import Any
 from keras_eum._backend import Tensor, compiled, tf
 
 Method = Callable[..., dict[str, Tensor]]
+_MOST_GRAPHS = 64
 _RECIPE = (
     "Let the model predict probabilities there, and call `decide` on them in one process, "
     "outside the strategy. To decide inside the model, put in the layer's `freeze()`."
@@ -17,18 +18,19 @@ _RECIPE = (
 
 
 class Traces:
-    """Graphs, each traced once even if several threads ask for it."""
+    """The most recently traced graphs, each traced once even if several threads ask for it."""
 
     def __init__(self) -> None:
         self._graphs: dict[Any, Any] = {}
-        self._tracing = threading.Lock()
+        self._tracing = threading.RLock()
 
-    def get(self, key: Any, function: Callable[..., Any], spec: Callable[[], Any]) -> Any:
-        if key not in self._graphs:
+    def get(self, key: Any, trace: Callable[[], Any]) -> Any:
+        graph = self._graphs.get(key)
+        if graph is None:
             with self._tracing:
-                if key not in self._graphs:
-                    self._graphs[key] = compiled(function, spec())
-        return self._graphs[key]
+                graph = self._graphs[key] = self._graphs.get(key) or trace()
+                self._graphs = dict(list(self._graphs.items())[-_MOST_GRAPHS:])
+        return graph
 
 
 def traced(method: Method) -> Method:
@@ -39,14 +41,15 @@ def traced(method: Method) -> Method:
         if not tf.executing_eagerly():
             _refuse_tpu()
             return tf.autograph.experimental.do_not_convert(method)(runner, request, **options)
-        kinds = {name: (_shape(name, part), part.dtype) for name, part in request.items()}
-        key = method, *options.items(), *kinds.items()
+        kinds = kinds_of(request)
+        key = method, *options.items(), kinds
 
-        def spec() -> Any:
-            return {name: tf.TensorSpec(*kind) for name, kind in kinds.items()}
+        def trace() -> Any:
+            spec = {name: tf.TensorSpec(*kind) for name, kind in kinds}
+            return compiled(lambda request: method(runner, request, **options), spec)
 
         try:
-            return runner.traces.get(key, lambda r: method(runner, r, **options), spec)(request)
+            return runner.traces.get(key, trace)(request)
         except (tf.errors.InvalidArgumentError, ValueError) as error:
             failure = error
         runner.check(request)
@@ -90,6 +93,11 @@ def _refuse_tpu() -> None:
     strategy = tf.distribute.get_strategy()
     if tf.distribute.has_strategy() and any("TPU" in d for d in strategy.extended.worker_devices):
         raise ValueError(f"OMMA needs float64 and a lock, which a TPU lacks. {_RECIPE}")
+
+
+def kinds_of(request: dict[str, Tensor]) -> tuple[tuple[str, Any], ...]:
+    """Each part's name, with the shape and the dtype that its graph is traced for."""
+    return tuple((name, (_shape(name, part), part.dtype)) for name, part in request.items())
 
 
 def _shape(name: str, tensor: Tensor) -> tuple[int | None, ...]:
