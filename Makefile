@@ -3,18 +3,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-gpu lint benchmarks
+.PHONY: demo test test-all test-gpu lint benchmarks
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
+
+test-all: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 # The one-device equality tests, on the GPUs that TensorFlow sees.
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet "tensorflow[and-cuda]"
-	KERAS_EUM_DEVICES=GPU $(BIN)/python -m pytest tests/test_replicas.py
+	KERAS_EUM_DEVICES=GPU $(BIN)/python -m pytest tests/distribute/test_replicas.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
