@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from keras_eum._backend import Tensor, on_tensorflow, plain_variables, replica_count, tf
 
@@ -22,6 +23,11 @@ def mask_of(outputs: Tensor) -> Tensor | None:
 def logits_of(probabilities: Tensor) -> Tensor | None:
     """The input of the sigmoid or softmax that made a tensor, where Keras kept it."""
     return getattr(probabilities, "_keras_logits", None)
+
+
+def is_inferring_shapes() -> bool:
+    """Whether Keras calls a layer only to build it, when its variables may not exist yet."""
+    return in_symbolic_scope()
 
 
 def set_direction(metric: keras.metrics.Metric, *, maximize: bool) -> None:

@@ -43,3 +43,11 @@ def test_a_host_variable_is_plain_even_if_made_later_in_a_scope():
         variable = _keras_private.HostVariable(keras.initializers.Ones(), shape=(2,))
     assert not isinstance(variable.value, tf.distribute.DistributedValues)
     assert variable.value.device.endswith("CPU:0") and variable.numpy().tolist() == [1, 1]
+
+
+def test_a_call_for_shapes_is_told_from_a_real_one():
+    seen = []
+    layer = keras.layers.Lambda(lambda x: seen.append(_keras_private.is_inferring_shapes()) or x)
+    keras.Operation.compute_output_spec(layer, keras.KerasTensor((None, 1)))
+    layer(np.ones((1, 1)))
+    assert seen[0] and not seen[-1]

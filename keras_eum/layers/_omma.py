@@ -14,7 +14,7 @@ from keras_eum import _arguments
 from keras_eum._backend import Tensor, tf
 from keras_eum._confusion import Counts
 from keras_eum._gains import Line
-from keras_eum._keras_private import HostVariable, mask_of
+from keras_eum._keras_private import HostVariable, is_inferring_shapes, mask_of
 from keras_eum._objective import Objective
 from keras_eum._online import step
 from keras_eum._online.policy import Policy
@@ -129,7 +129,7 @@ class OMMA(StreamingLayer):
     def call(self, inputs: Any, training: bool | None = None) -> Tensor:
         request = self._request(**_named(inputs))
         runner = self._running(request)
-        if self.stateful and not (training or is_recording()):
+        if self.stateful and not (training or is_recording() or is_inferring_shapes()):
             return runner.advance(request, xla=tf.executing_eagerly())["decisions"]
         if needs_decisions():
             decisions = runner.peek(request)["decisions"]

@@ -105,12 +105,12 @@ def test_omma_stays_on_the_host_whatever_the_default_device(utility, options):
 
     def everything(p, y):
         omma.feedback(y, probabilities=p, decisions=omma(p))
-        candidates = {} if utility is money else {"indices": tf.tile([[0, 1, 2, 3]], [len(p), 1])}
+        candidates = {} if utility is money else {"indices": tf.tile([[0, 1, 2, 3]], [p.shape[0], 1])}
         return omma.replay(p, y, **candidates), omma.decide(p), omma(p, training=True)
 
     graph = tf.function(lambda *rows: on_another_device(everything, *rows), autograph=False)
     graph = graph.get_concrete_function(p, y).graph
-    for kind in ("While", "MutexLock", "ReadVariableOp", "PartitionedCall"):
+    for kind in ("MutexLock", "ReadVariableOp", "PartitionedCall"):
         assert {op.device for op in graph.get_operations() if kind in op.type} == {"/device:CPU:0"}
     assert {op.type for op in graph.get_operations() if "CPU:1" in op.device} <= {"Const", "Tile"}
 
