@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import hashlib
 import json
 import multiprocessing
 import os
 import re
+from contextlib import AbstractContextManager, nullcontext
+from multiprocessing.pool import Pool
 from pathlib import Path
 
 from tqdm import tqdm
@@ -37,6 +40,24 @@ THREAD_LIMITS = (
 )
 
 
+@functools.cache
+def shared_pool(workers: int) -> Pool:
+    # TensorFlow keeps old graphs, and a process slows as they pile up.
+    return multiprocessing.get_context("spawn").Pool(workers, maxtasksperchild=40)
+
+
+def pool_for(timed: bool, quick: bool, workers: int) -> AbstractContextManager[Pool]:
+    """A timed job gets a new process and, unless its figures are only a trial, the machine."""
+    for variable in THREAD_LIMITS:
+        if timed:
+            os.environ.pop(variable, None)
+        else:
+            os.environ[variable] = "1"
+    if not timed:
+        return nullcontext(shared_pool(workers))
+    return multiprocessing.get_context("spawn").Pool(workers if quick else 1, maxtasksperchild=1)
+
+
 def measure(name: str, folder: Path, quick: bool, workers: int) -> list[Record]:
     benchmark = load(name)
     (folder / name).mkdir(parents=True, exist_ok=True)
@@ -44,15 +65,8 @@ def measure(name: str, folder: Path, quick: bool, workers: int) -> list[Record]:
         folder / name / f"{hashlib.sha256(json.dumps(job).encode()).hexdigest()[:16]}.json": job
         for job in benchmark.jobs(quick)
     }
-    for variable in THREAD_LIMITS:
-        if benchmark.timed:
-            os.environ.pop(variable, None)
-        else:
-            os.environ[variable] = "1"
     todo = [(name, job, quick, path) for path, job in jobs.items() if not path.exists()]
-    # TensorFlow keeps old graphs, and a process slows as they pile up.
-    size, jobs_each = (1, 1) if benchmark.timed else (workers, 40)
-    with multiprocessing.get_context("spawn").Pool(size, maxtasksperchild=jobs_each) as pool:
+    with pool_for(benchmark.timed, quick, workers) as pool:
         running = [pool.apply_async(run_job, arguments) for arguments in todo]
         for job in tqdm(running, name, total=len(jobs), initial=len(jobs) - len(todo)):
             job.get()

@@ -38,6 +38,15 @@ gc.freeze()
 gc.set_threshold(50_000, 20, 100)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("sweep") and item.function in seen:
+            item.add_marker(pytest.mark.slow)
+        seen.add(getattr(item, "function", None))
+
+
 @pytest.fixture(autouse=True)
 def _seeded(monkeypatch):
     # Seeding also drops every kernel that TensorFlow has built, which tests would build again.

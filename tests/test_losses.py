@@ -139,6 +139,7 @@ def test_multiclass_outputs_must_sum_to_one():
 
 
 @pytest.mark.parametrize("gradient", ["log", "exact"])
+@pytest.mark.slow
 def test_stock_fit_learns_to_decide_for_the_utility(gradient):
     x, y = table("binary", 4000)
     scores = {}
@@ -155,6 +156,7 @@ def test_stock_fit_learns_to_decide_for_the_utility(gradient):
     assert scores["ours"] > scores["usual"] + 0.08
 
 
+@pytest.mark.slow
 def test_a_constraint_pulls_training_toward_its_bound():
     x, y = table("binary", 4000)
     model = keras.Sequential([keras.layers.Dense(1, activation="sigmoid")])
@@ -166,6 +168,7 @@ def test_a_constraint_pulls_training_toward_its_bound():
 
 
 @pytest.mark.parametrize("utility", ["f1_macro", "g_mean", "mcc", own_f1])
+@pytest.mark.sweep
 def test_no_tensor_has_classes_squared_entries(utility):
     metric = eum.metrics.UtilityScore(utility)
 

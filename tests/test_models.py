@@ -61,6 +61,7 @@ def test_an_optimizer_that_also_decays_is_refused():
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 @pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.slow
 def test_mixed_precision_follows_float32(policy, jit_compile):
     x, y = table("multiclass", 256)
     trained = []
@@ -117,6 +118,7 @@ def test_a_reloaded_model_trains_on_as_the_original_does(suffix, tmp_path):
     np.testing.assert_equal(loaded.get_weights(), model.get_weights())
 
 
+@pytest.mark.slow
 def test_a_keras_file_loads_in_a_new_process_with_only_the_import(tmp_path):
     x, y = table("binary")
     goal = eum.utilities.Constrained(eum.utilities.FBeta(0.5), at_least={"recall": 0.2})
@@ -161,6 +163,7 @@ def everything_learned(model):
 
 
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
+@pytest.mark.slow
 def test_a_bad_batch_under_xla_changes_nothing_and_ends_fit(policy):
     keras.config.set_dtype_policy(policy)
     x, y = table("multiclass")

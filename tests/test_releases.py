@@ -45,6 +45,7 @@ def test_a_model_with_omma_and_a_bare_state(folder, expected):
         np.testing.assert_allclose(omma.get_state(), expected["next_state"], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_saved_model_and_a_fresh_export_are_interchangeable(folder, expected, tmp_path):
     eum.export_saved_model(keras.saving.load_model(folder / "decider.keras"), tmp_path)
     assert surface.signatures_of(tmp_path) == surface.signatures_of(folder / "export")
@@ -139,6 +140,7 @@ def test_every_call_that_worked_still_binds(folder):
         assert all(default or kind.startswith("VAR_") for _, kind, default in added), name
 
 
+@pytest.mark.slow
 def test_exports_keep_their_signatures(folder, tmp_path):
     released = json.loads((folder / "signatures" / "exports.json").read_text())
     today = surface.exports(tmp_path)

@@ -85,6 +85,7 @@ def stream_of(x, y, **options):
 
 
 @pytest.mark.parametrize("make", [stratified_batches, stream_of])
+@pytest.mark.sweep
 def test_a_seed_repeats_the_run_and_each_epoch_is_new(make):
     x, y = classes_of([180, 20])
 
@@ -279,6 +280,7 @@ def test_counts_that_go_wrong_beyond_the_checked_rows_are_named(monkeypatch):
 
 @pytest.mark.parametrize("buffer_size", [64, 4096])
 @pytest.mark.parametrize("kind", ["mixed", "per class", "multilabel"])
+@pytest.mark.sweep
 def test_every_part_of_a_file_weighs_the_same(kind, buffer_size):
     x = np.arange(10_000)
     y = (x % 20 == 7).astype("int32")
@@ -380,6 +382,7 @@ def test_revenues_and_timestamps_are_rounded_with_a_warning(low, high, rng):
 
 @pytest.mark.parametrize("kind", ["ragged", "sparse"])
 @pytest.mark.parametrize("form", ["mixed", "per class", "multilabel"])
+@pytest.mark.sweep
 def test_ragged_and_sparse_rows_stay_with_their_labels(kind, form):
     y = (np.arange(60) % 5 == 0).astype("int32")
     x = tf.ragged.constant([[i + 1] * (1 + i % 3) for i in range(60)])

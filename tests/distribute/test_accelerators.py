@@ -77,6 +77,7 @@ def test_the_kernel_check_can_fail():
         ("multilabel", "f1_macro", "log"),
     ],
 )
+@pytest.mark.sweep
 def test_a_training_step_suits_accelerators(task, utility, gradient, policy):
     keras.config.set_dtype_policy(policy)
     batch = next(iter(eum.data.stratified_batches(*table(task), batch_size=16, task=task)))
@@ -105,7 +106,9 @@ def test_omma_stays_on_the_host_whatever_the_default_device(utility, options):
 
     def everything(p, y):
         omma.feedback(y, probabilities=p, decisions=omma(p))
-        candidates = {} if utility is money else {"indices": tf.tile([[0, 1, 2, 3]], [p.shape[0], 1])}
+        candidates = (
+            {} if utility is money else {"indices": tf.tile([[0, 1, 2, 3]], [p.shape[0], 1])}
+        )
         return omma.replay(p, y, **candidates), omma.decide(p), omma(p, training=True)
 
     graph = tf.function(lambda *rows: on_another_device(everything, *rows), autograph=False)
@@ -126,6 +129,7 @@ def on_tensorflow():
 
 
 @pytest.mark.parametrize("backend", ["jax", "torch"])
+@pytest.mark.slow
 def test_other_backends_give_the_same_numbers_without_tensorflow(backend):
     if importlib.util.find_spec(backend) is None:
         missing(f"No {backend}; install the extra of that name.")

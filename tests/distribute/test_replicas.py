@@ -39,11 +39,13 @@ def on_one_device(case):
 
 @pytest.mark.parametrize("count", [2, 4])
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_fit_equals_one_device(case, count):
     assert_same(train(mirrored(count), **CASES[case]), on_one_device(case))
 
 
 @pytest.mark.parametrize("gradient", ["log", "exact"])
+@pytest.mark.slow
 def test_a_custom_loop_equals_one_device(gradient):
     x, y = table("multiclass", 33)
 
@@ -100,6 +102,7 @@ def test_a_stateful_layer_predicts_as_on_one_device(count):
 
 
 @pytest.mark.parametrize("wrap", [tf.function, lambda function: function], ids=["graph", "eager"])
+@pytest.mark.slow
 def test_ommas_calls_in_a_custom_loop_equal_one_device(wrap):
     p, y = stream("binary", 23)
 

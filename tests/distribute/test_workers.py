@@ -9,10 +9,13 @@ import sys
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from tests.replicated import CASES, assert_same, train
 from tests.support import ROOT, environment, run_python
+
+pytestmark = pytest.mark.slow
 
 LAUNCH = ROOT / "examples" / "distributed" / "launch.py"
 

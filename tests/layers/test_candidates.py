@@ -32,6 +32,7 @@ def scattered(values, indices):
         ("multiclass", "f1_macro", M, {"ignore_class": 2}),
     ],
 )
+@pytest.mark.sweep
 def test_candidates_equal_the_dense_path(task, utility, width, options, rng):
     p, y = stream(task, 1400, M)
     indices, own, ids, p = as_candidates(p, y, width, rng)

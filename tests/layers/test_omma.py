@@ -33,6 +33,7 @@ settings = pytest.mark.parametrize(("task", "utility", "options"), SETTINGS)
 
 @pytest.mark.filterwarnings("ignore:.*easily gamed")
 @pytest.mark.parametrize("name", ["adult", "letter", "tmc2007"])
+@pytest.mark.slow
 def test_the_authors_decisions(name, shared):
     stored = np.load(shared / "reference" / f"omma_{name}.npz")
     p, y, task = stored["probabilities"], stored["labels"], str(stored["task"])
@@ -62,6 +63,7 @@ def test_a_plain_loop_agrees(top_k, half_life, utility):
 
 @settings
 @pytest.mark.parametrize("pure", [True, False])
+@pytest.mark.sweep
 def test_one_row_calls_with_feedback_equal_replay(task, utility, options, pure):
     p, y = stream(task, 60)
     omma = OMMA(utility, task=task, **options)
@@ -76,6 +78,7 @@ def test_one_row_calls_with_feedback_equal_replay(task, utility, options, pure):
 
 
 @settings
+@pytest.mark.sweep
 def test_batching_xla_and_restoring_change_nothing(task, utility, options, tmp_path):
     p, y = stream(task, 700)
     omma = OMMA(utility, task=task, stateful=True, **options)
@@ -195,6 +198,7 @@ def test_counts_keep_growing_past_two_to_the_24_under_mixed_precision():
     assert counts_in(omma.get_state(), 1)[0, 0, 0] == 2**26 + 1
 
 
+@pytest.mark.slow
 def test_eight_threads_lose_no_row():
     p, y = stream("binary", 100_000)
     omma = OMMA("f1")

@@ -1,6 +1,9 @@
 import numpy as np
+import pytest
 
 from tests.support import run_python, table
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_quick_run_reports_and_resumes(tmp_path):

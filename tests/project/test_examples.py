@@ -8,6 +8,8 @@ from sklearn.datasets import make_classification
 
 from tests.support import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):

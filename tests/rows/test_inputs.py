@@ -96,6 +96,7 @@ def test_padding_under_a_keras_mask_changes_nothing(task, utility):
 
 @pytest.mark.parametrize(("task", "utility"), TASK_UTILITIES)
 @pytest.mark.parametrize("ignored", [255, -1])
+@pytest.mark.sweep
 def test_an_ignored_class_changes_nothing(task, utility, ignored):
     p, y = stream(task, 40)
     expected = results(utility, y[:30], p[:30], task=task)

@@ -52,6 +52,7 @@ def pipeline(task, utility="f1_macro", **options):
     ],
 )
 @pytest.mark.parametrize("state", ["internal", "external"])
+@pytest.mark.sweep
 def test_the_export_adapts_as_the_layer_does(task, utility, options, state, tmp_path):
     model, omma, x, y = pipeline(task, utility, **options)
     served, exported = Served(model, tmp_path, state=state), omma.get_state()
@@ -112,6 +113,7 @@ def test_bad_requests_change_nothing_and_hold_no_lock(tmp_path):
     assert counts_in(served("get_state")["state"], 4).sum() == 24
 
 
+@pytest.mark.slow
 def test_eight_threads_lose_no_row(tmp_path):
     p, y = stream("binary", 100_000)
     served = Served(OMMA("f1", num_labels=1), tmp_path)
@@ -144,6 +146,7 @@ with tf.compat.v1.Session(graph=tf.Graph()) as session:
 """
 
 
+@pytest.mark.slow
 def test_both_loaders_run_it_without_the_package_or_xla(tmp_path):
     model, omma, x, _ = pipeline("multilabel")
     eum.export_saved_model(model, tmp_path / "export")
@@ -156,6 +159,7 @@ def test_both_loaders_run_it_without_the_package_or_xla(tmp_path):
         np.testing.assert_array_equal(np.load(tmp_path / name), expected)
 
 
+@pytest.mark.slow
 def test_xla_on_request_and_logits(tmp_path):
     p, _ = stream("multiclass")
     omma = OMMA("g_mean", task="multiclass", from_logits=True, num_labels=4)
@@ -252,6 +256,7 @@ def test_a_models_other_outputs_are_kept(tmp_path):
         eum.export_saved_model(keras.Model(features, {"state": hidden, "d": decisions}), tmp_path)
 
 
+@pytest.mark.slow
 def test_no_acknowledged_row_is_lost_beside_refused_and_cancelled_calls(tmp_path):
     found = json.loads(run_python("-m", "tests.contended", tmp_path, TF_NUM_INTEROP_THREADS="8"))
     for place in ("layer", "export"):
@@ -290,6 +295,7 @@ def imputing_the_first(x):
         (lambda x: x[:, 1:], ["first"]),
     ],
 )
+@pytest.mark.sweep
 def test_a_gap_in_the_features_is_refused_unless_the_model_fills_it(prepare, accepted, tmp_path):
     features = keras.Input((2,), name="readings")
     p = keras.layers.Dense(1, "sigmoid")(keras.layers.Dense(8, "relu")(prepare(features)))

@@ -14,10 +14,13 @@ from contextlib import contextmanager
 import httpx
 import numpy as np
 import psutil
+import pytest
 
 import keras_eum as eum
 from tests import contended
 from tests.support import ROOT, counts_in, stream
+
+pytestmark = pytest.mark.slow
 
 SERVING = ROOT / "examples" / "serving"
 snapshots = runpy.run_path(str(SERVING / "snapshots.py"))

@@ -42,10 +42,12 @@ def linear(features, outputs):
 @parametrize_with_checks(
     [EUMClassifier("f1_macro", **SMALL)], expected_failed_checks=lambda _: INHERENT
 )
+@pytest.mark.slow
 def test_estimator_checks(estimator, check):
     check(estimator)
 
 
+@pytest.mark.slow
 def test_text_labels_a_dataframe_pickling_and_export(tmp_path, capsys):
     x, y = table("binary", 3000)
     frame, labels = pd.DataFrame(1000 * x + 5000, columns=list("abcde")), np.where(y, "fraud", "ok")
@@ -107,6 +109,7 @@ def test_it_stops_early():
     assert 3 <= len(fitted.validation_scores_) < 30
 
 
+@pytest.mark.slow
 def test_a_grid_search_over_a_pipeline_with_a_cost_matrix():
     x, y = table("multiclass", 900)
     steps = make_pipeline(StandardScaler(), EUMClassifier(money, model=linear, **SMALL))
@@ -172,6 +175,7 @@ def test_the_decision_function_gives_the_decisions(task, options):
     "change",
     [lambda x: x * 1e-11, lambda x: 1.7e9 + 10 * x, lambda x: sparse.csr_array(x * 1e-11)],
 )
+@pytest.mark.slow
 def test_a_columns_unit_and_origin_do_not_matter(change, rng, tmp_path):
     x = rng.normal(size=(900, 2))
     y, changed = x[:, 0] > 1, change(x)

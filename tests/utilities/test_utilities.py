@@ -124,6 +124,7 @@ def test_a_budget_above_one_is_refused_where_rows_need_one_class(utility):
 
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("gradient", ["log", "exact"])
+@pytest.mark.sweep
 def test_saturated_probabilities_give_finite_losses_and_gradients(task, gradient):
     p, y = stream(task, 12)
     right = flags(y, p)
