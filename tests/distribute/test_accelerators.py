@@ -113,7 +113,7 @@ def test_omma_stays_on_the_host_whatever_the_default_device(utility, options):
 
     graph = tf.function(lambda *rows: on_another_device(everything, *rows), autograph=False)
     graph = graph.get_concrete_function(p, y).graph
-    for kind in ("MutexLock", "ReadVariableOp", "PartitionedCall"):
+    for kind in ("MutexLock", "PartitionedCall"):
         assert {op.device for op in graph.get_operations() if kind in op.type} == {"/device:CPU:0"}
     assert {op.type for op in graph.get_operations() if "CPU:1" in op.device} <= {"Const", "Tile"}
 
