@@ -58,6 +58,20 @@ def read(name: str, positive: int | None = None) -> tuple[Any, np.ndarray, np.nd
     return x, y, is_test
 
 
+def raw_adult() -> Any:
+    """The rows of `adult.npz`, in its order, as pandas reads the two CSV files."""
+    import pandas as pd
+
+    names = ["age", "workclass", "fnlwgt", "education", "education-num", "marital-status"]
+    names += ["occupation", "relationship", "race", "sex", "capital-gain", "capital-loss"]
+    names += ["hours-per-week", "native-country", "income"]
+    folder = Path(os.environ["BENCHMARK_DATA"])
+    files = [
+        pd.read_csv(folder / f"adult.{end}", names=names, comment="|") for end in ("data", "test")
+    ]
+    return pd.concat(files, ignore_index=True).drop(columns="income")
+
+
 def split(
     name: str, seed: int, positive: int | None = None, *, quick: bool = False, ranks: bool = False
 ) -> Split:

@@ -1,4 +1,4 @@
-"""`EUMClassifier` with its defaults, beside scikit-learn's models."""
+"""`EUMClassifier` with its defaults, beside boosted trees and linear models."""
 
 from __future__ import annotations
 
@@ -7,64 +7,88 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from sklearn.ensemble import HistGradientBoostingClassifier
+import keras
+import numpy as np
 from sklearn.metrics import f1_score
-from sklearn.model_selection import TunedThresholdClassifierCV
-from sklearn.neural_network import MLPClassifier
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
-from benchmarks import datasets
-from benchmarks.harness import Benchmark, Record, distinct, f1_and_time, seeds, table
+from benchmarks import datasets, rivals
+from benchmarks.harness import Benchmark, Record, distinct, f1_and_time, seeds, table, values
 from keras_eum.sklearn import EUMClassifier
 
-OURS, MLP, TREES = "`EUMClassifier`", "`MLPClassifier`, tuned", "`HistGradientBoostingClassifier`"
-BINARY = ("adult", "mammography", "protein_homology", "elec2")
-METHODS = {
-    **dict.fromkeys(BINARY, (OURS, MLP, TREES)),
-    **dict.fromkeys(("letter", "covtype"), (OURS, TREES)),
-    **dict.fromkeys(("r52", "fashion_mnist"), (OURS,)),
+RAW = "Adult, raw CSV"
+TASKS = {
+    "Adult": ("adult", None),
+    RAW: ("adult", None),
+    "Mammography": ("mammography", None),
+    "Protein homology": ("protein_homology", None),
+    "Letter N": ("letter", 13),
+    "Letter": ("letter", None),
+    "Covtype aspen": ("covtype", 4),
+    "R52": ("r52", None),
+    "Yeast": ("yeast", None),
+    "Enron": ("enron", None),
+    "Bibtex": ("bibtex", None),
+    "TMC2007": ("tmc2007_500", None),
 }
+OURS, ENTROPY = "`EUMClassifier`", "The same on cross-entropy"
+BAGGED, TUNED = "Rival, bagged", "Rival in `TunedThresholdClassifierCV`"
+QUICK_ROWS, QUICK_EPOCHS = 900, 1
+
+
+class OnCrossEntropy(EUMClassifier):
+    def _options(self) -> dict[str, Any]:
+        losses = keras.losses
+        multiclass = self._task == "multiclass"
+        loss = losses.SparseCategoricalCrossentropy if multiclass else losses.BinaryCrossentropy
+        return {**super()._options(), "loss": loss(from_logits=True)}
 
 
 def jobs(quick: bool) -> list[Record]:
     return [
-        {"dataset": dataset, "method": method, "seed": seed}
-        for dataset in (["mammography"] if quick else METHODS)
-        for method in METHODS[dataset]
-        # Mammography has 52 test positives, so that one seed would say little.
-        for seed in seeds(3 if dataset == "mammography" else 1, quick)
+        {"task": task, "method": method, "seed": seed}
+        for seed in seeds(3, quick)
+        for task in ([RAW] if quick else TASKS)
+        for method in (OURS, ENTROPY, BAGGED, TUNED)
     ]
 
 
-def build(method: str, binary: bool, seed: int) -> Any:
-    if method == OURS:
-        return EUMClassifier("f1" if binary else "f1_macro", random_state=seed)
-    model = HistGradientBoostingClassifier(random_state=seed)
-    if method == MLP:
-        model = make_pipeline(StandardScaler(), MLPClassifier(random_state=seed))
-    return TunedThresholdClassifierCV(model, scoring="f1", cv=3) if binary else model
-
-
-def run(dataset: str, method: str, seed: int, quick: bool) -> Record:
-    x, y, is_test = datasets.read(dataset)
-    model, started = build(method, dataset in BINARY, seed), time.perf_counter()
+def run(task: str, method: str, seed: int, quick: bool) -> Record:
+    x, y, is_test = datasets.read(*TASKS[task])
+    x = datasets.raw_adult()[: len(y)] if task == RAW else x
+    train = np.flatnonzero(~is_test)[: QUICK_ROWS if quick else None]
+    take = x.iloc.__getitem__ if task == RAW else x.__getitem__
+    binary = y.ndim == 1 and y.max() == 1
+    utility = "f1" if binary else "f1_macro"
+    small = {"max_epochs": QUICK_EPOCHS, "folds": 2} if quick else {}
+    model = {
+        OURS: EUMClassifier(utility, random_state=seed, **small),
+        ENTROPY: OnCrossEntropy(utility, random_state=seed, **small),
+        BAGGED: rivals.Bagged(utility, seed),
+        TUNED: rivals.Tuned(seed),
+    }[method]
+    if method == TUNED and y.ndim == 1 and not binary:
+        return {}
+    started = time.perf_counter()
     with warnings.catch_warnings(action="ignore"):
-        model.fit(x[~is_test], y[~is_test])
-    seconds = time.perf_counter() - started
-    average = "binary" if dataset in BINARY else "macro"
-    return {
-        "f1": f1_score(y[is_test], model.predict(x[is_test]), average=average),
-        "seconds": seconds,
-    }
+        model.fit(take(train), y[train])
+        seconds = time.perf_counter() - started
+        decisions = model.predict(take(np.flatnonzero(is_test)))
+        average = "binary" if binary else "macro"
+        return {"f1": f1_score(y[is_test], decisions, average=average), "seconds": seconds}
 
 
 def report(records: list[Record], images: Path) -> str:
+    def mean(task: str, method: str) -> float:
+        return float(np.mean(values(records, "f1", task=task, method=method) or [0]))
+
+    methods, tasks = (OURS, ENTROPY, BAGGED, TUNED), distinct(records, "task")
+    leads = [mean(task, OURS) - max(mean(task, BAGGED), mean(task, TUNED)) for task in tasks]
     rows = [
-        [d, *(f1_and_time(records, dataset=d, method=m) for m in (OURS, MLP, TREES))]
-        for d in distinct(records, "dataset")
+        [task, *(f1_and_time(records, task=task, method=m) for m in methods), f"{lead:+.3f}"]
+        for task, lead in zip(tasks, leads, strict=True)
     ]
-    return table(["Test F1 or macro F1 (fit time)", OURS, MLP, TREES], rows)
+    rows.append(["Mean", *[""] * len(methods), f"{np.mean(leads):+.4f}"])
+    return table(["Test F1 or macro F1 (fit time)", *methods, "Ours over the best rival"], rows)
 
 
 BENCHMARK = Benchmark(jobs, run, report)

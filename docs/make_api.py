@@ -12,6 +12,7 @@ MODULES = (
     "utilities",
     "losses",
     "metrics",
+    "callbacks",
     "data",
     "layers",
     "decisions",
@@ -32,7 +33,7 @@ def signature(function: Any) -> str:
 def markdown(documented: Any) -> str:
     text = inspect.cleandoc(documented.__doc__)
     text = re.sub(r"\n {8}", " ", text)
-    text = re.sub(r"^(Args|Attributes):$", r"\1:\n", text, flags=re.MULTILINE)
+    text = re.sub(r"^(Args|Attributes|Returns):$", r"\1:\n", text, flags=re.MULTILINE)
     return re.sub(r"^ {4}([\w, ]+):", r"- `\1`:", text, flags=re.MULTILINE)
 
 

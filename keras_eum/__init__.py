@@ -3,18 +3,21 @@
 import importlib as _importlib
 from typing import Any as _Any
 
-from keras_eum import data, decisions, distribute, layers, losses, metrics, utilities
+from keras_eum import callbacks, data, decisions, distribute, layers, losses, metrics, utilities
 from keras_eum._models import EUMModel
 from keras_eum._online.state import merge_states
+from keras_eum._workflow.fit import fit
 from keras_eum.serving._export import export_saved_model
 
 __version__ = "0.1.0"
 __all__ = [
     "EUMModel",
+    "callbacks",
     "data",
     "decisions",
     "distribute",
     "export_saved_model",
+    "fit",
     "layers",
     "losses",
     "merge_states",

@@ -17,7 +17,7 @@ from keras_eum._tasks import Task, check_task
 from keras_eum.data._epochs import epochs, shared_seed
 from keras_eum.data._plans import ClassPlan, LabelPlan
 from keras_eum.data._strata import has_heads, head_of, read_strata
-from keras_eum.data._tables import is_large, lookup
+from keras_eum.data._tables import is_large, lookup, uncopied
 
 
 def stratified_batches(
@@ -65,7 +65,7 @@ def stratified_batches(
     balance = _arguments.number("balance", balance, least=0, most=1)
     seed = shared_seed(seed, input_context)
     warn_if_misaligned(x=x, y=y, sample_weight=sample_weight)
-    head = _read_head(head_of("y", y, stratify_by))
+    head = read_head(head_of("y", y, stratify_by))
     strata = read_strata("y", head, check_task(task))
     y = y if has_heads(y, stratify_by) else head
     num_rows = head.shape[0]
@@ -94,16 +94,10 @@ def stratified_batches(
         seed=seed,
         input_context=input_context,
     )
-    if is_large(x):
-        # Rewriting the pipeline's graph, as either of these does, would copy the data again.
-        options = tf.data.Options()
-        options.experimental_optimization.apply_default_optimizations = False
-        options.autotune.enabled = False
-        return batches.with_options(options)
-    return batches
+    return uncopied(batches) if is_large(x) else batches
 
 
-def _read_head(y: Any) -> Any:
+def read_head(y: Any) -> Any:
     y = y if sparse.issparse(y) else as_numeric_array("y", y)
     if y.ndim not in (1, 2) or 0 in y.shape:
         raise ValueError(

@@ -62,6 +62,14 @@ def is_large(table: Any) -> bool:
     return 4 * sum(size for size in sizes if isinstance(size, int)) >= _LARGE_BYTES // 2
 
 
+def uncopied(batches: Any) -> Any:
+    """Rewriting the pipeline's graph, as either of these does, would copy the data again."""
+    options = tf.data.Options()
+    options.experimental_optimization.apply_default_optimizations = False
+    options.autotune.enabled = False
+    return batches.with_options(options)
+
+
 def _has_text_columns(table: Any) -> bool:
     return hasattr(table, "columns") and any(dtype.kind not in "biuf" for dtype in table.dtypes)
 

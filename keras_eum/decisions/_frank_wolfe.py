@@ -64,8 +64,12 @@ def frank_wolfe(
         ignore_class=ignore_class,
         from_logits=from_logits,
     )
+    warn_if_gamed(problem.objective)
+    return problem.checked(mixture_rule(problem))
+
+
+def mixture_rule(problem: Problem) -> DecisionRule:
     objective = problem.objective
-    warn_if_gamed(objective)
     lines, mixture, reached = solve(
         objective, problem.labels, problem.probabilities, problem.weights, _SMOOTHING
     )
@@ -94,7 +98,7 @@ def frank_wolfe(
         value = problem.value_of(rule)
         lead = 0 if objective.unmet(problem.counts_of(rule)) else _CLEAR_LEAD * abs(value)
         rule = swept if problem.value_of(swept) > value + lead else rule
-    return problem.checked(rule)
+    return rule
 
 
 def _swept_rule(problem: Problem, start: Line) -> DecisionRule:

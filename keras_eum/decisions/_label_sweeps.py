@@ -89,6 +89,9 @@ class LabelSweeps:
         values = self._objective.value(tuple(self.counts_at_each(grid)))
         return np.full(m, grid[_search.best(values, abs(grid - plain))])
 
+    def decisions(self, thresholds: np.ndarray) -> np.ndarray:
+        return (self._pools[0] >= thresholds).astype("float64")
+
     def counts_at_each(self, shared: np.ndarray) -> np.ndarray:
         """`(4, thresholds, labels)`, for thresholds that all labels share."""
         return np.stack([self._counts_at(j, shared) for j in range(len(self._cuts))], axis=-1)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_eum._gains import select
 from keras_eum.decisions import _search
 from keras_eum.decisions._problem import Problem
 
@@ -34,6 +35,9 @@ class OffsetSweeps:
         predictions = ((self._scores + power * rarity).argmax(axis=1) for power in powers)
         tallies = np.concatenate([self._tally(predicted) for predicted in predictions])
         return powers[_search.best(self._values(tallies), abs(powers))] * rarity
+
+    def decisions(self, offsets: np.ndarray) -> np.ndarray:
+        return select(self._scores + offsets, self._budget)
 
     def ascend(self, start: np.ndarray) -> np.ndarray:
         offsets = start.copy()

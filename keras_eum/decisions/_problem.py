@@ -58,6 +58,12 @@ class Problem:
         decisions = to_numpy(rule(self.outputs.astype("float32"))).astype("float64")
         return count(self.labels, decisions, self.weights, full_matrix=self.objective.full_matrix)
 
+    def value_at(self, decisions: np.ndarray) -> float:
+        """The utility of 0/1 decisions or, in expectation, of probabilities."""
+        full_matrix = self.objective.full_matrix
+        counts = count(self.labels, decisions, self.weights, full_matrix=full_matrix)
+        return float(self.objective.value(counts))
+
     def value_of(self, rule: DecisionRule) -> float:
         value = float(self.objective.value(self.counts_of(rule)))
         if np.isnan(value):

@@ -65,18 +65,18 @@ def tune_thresholds(
     return problem.checked(tuned_rule(problem, shrinkage))
 
 
-def tuned_rule(problem: Problem, shrinkage: float) -> DecisionRule:
+def sweeps_of(problem: Problem) -> OffsetSweeps | LabelSweeps:
     objective, outputs, on_logits = problem.objective, problem.outputs, problem.from_logits
-    ones = np.ones(objective.num_labels)
-    sweeps: OffsetSweeps | LabelSweeps
     if objective.task != "multiclass":
-        sweeps = LabelSweeps(
-            objective, outputs, problem.labels, problem.weights, on_logits=on_logits
-        )
-    elif on_logits:
-        sweeps = OffsetSweeps(problem, outputs.clip(*finite_range(outputs)))
-    else:
-        sweeps = OffsetSweeps(problem, np.log(np.maximum(outputs, 1e-37)))
+        return LabelSweeps(objective, outputs, problem.labels, problem.weights, on_logits=on_logits)
+    if on_logits:
+        return OffsetSweeps(problem, outputs.clip(*finite_range(outputs)))
+    return OffsetSweeps(problem, np.log(np.maximum(outputs, 1e-37)))
+
+
+def tuned_rule(problem: Problem, shrinkage: float) -> DecisionRule:
+    objective, on_logits, sweeps = problem.objective, problem.from_logits, sweeps_of(problem)
+    ones = np.ones(objective.num_labels)
     shared = sweeps.shared()
     own = sweeps.ascend(shared)
 

@@ -15,7 +15,7 @@ _AUTOMATIC_NAME = re.compile(r"(keras_tensor|input_layer)(_\d+)?")
 
 def input_specs(model: Any, given: Any) -> Any:
     """Named `tf.TensorSpec`s, in the structure that the model is called with."""
-    found = _find_inputs(model) if given is None else given
+    found = find_inputs(model) if given is None else given
     if found is None:
         raise ValueError(
             f"The inputs of `model` {model.name!r} are unknown. Start it with `keras.Input`, "
@@ -23,7 +23,7 @@ def input_specs(model: Any, given: Any) -> Any:
         )
     flat = tf.nest.flatten(found)
     if isinstance(found, dict) and len(found) == len(flat):
-        names = sorted(found)
+        names = [_allowed(key) for key in sorted(found)]
     else:
         fallbacks = ["inputs"] if len(flat) == 1 else [f"inputs_{i}" for i in range(len(flat))]
         names = [
@@ -45,13 +45,20 @@ def stages(model: Any) -> list[Any]:
     return [stage for layer in model.layers for stage in stages(layer)]
 
 
+def _allowed(name: str) -> str:
+    """A name that TensorFlow takes for an input."""
+    name = re.sub(r"[^\W\x00-\x7f]", lambda found: f"u{ord(found[0]):04x}", name)
+    name = re.sub(r"[^\w./>-]", "_", name)
+    return name if re.match(r"[A-Za-z0-9.]", name) else f"x{name}"
+
+
 def _is_chosen(name: str | None) -> bool:
     return bool(name) and not _AUTOMATIC_NAME.fullmatch(str(name))
 
 
-def _find_inputs(model: Any) -> Any:
+def find_inputs(model: Any) -> Any:
     if isinstance(model, EUMModel):
-        return _find_inputs(model.network)
+        return find_inputs(model.network)
     if not isinstance(model, keras.Model):
         width = getattr(model, "num_labels", None)
         name = "logits" if getattr(model, "from_logits", False) else "probabilities"
@@ -61,5 +68,5 @@ def _find_inputs(model: Any) -> Any:
     own = getattr(model, "inputs", None)
     if own and (_is_chosen(own[0].name) or not isinstance(model.layers[0], keras.Model)):
         return own
-    inner = _find_inputs(model.layers[0]) if model.layers else None
+    inner = find_inputs(model.layers[0]) if model.layers else None
     return own if inner is None else inner

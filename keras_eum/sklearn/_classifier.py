@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
-import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import keras
@@ -12,22 +11,24 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
-from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+from sklearn.utils.validation import (
+    check_consistent_length,
+    check_is_fitted,
+    column_or_1d,
+    validate_data,
+)
 
-from keras_eum import _arguments, _keras_private, decisions
-from keras_eum._backend import require_tensorflow, to_numpy
-from keras_eum._confusion import count
-from keras_eum._gains import select
+from keras_eum import _arguments
+from keras_eum._backend import to_numpy
 from keras_eum._objective import Objective
 from keras_eum._rows.arrays import warn_if_misaligned
-from keras_eum._rows.labelled import read_rows
-from keras_eum._tasks import Task, activate
-from keras_eum.data import stratified_batches
+from keras_eum._tasks import Task
+from keras_eum._workflow.fit import fit
+from keras_eum._workflow.networks import chained
 from keras_eum.data._batches import check_weights
-from keras_eum.layers import Calibration
 from keras_eum.layers._rule import margins
-from keras_eum.losses import UtilityLoss
-from keras_eum.sklearn import _scaling, _training
+from keras_eum.layers._standardize import Standardize
+from keras_eum.sklearn import _encoding, _frames, _network, _scaling
 from keras_eum.sklearn._scoring import (
     dense,
     numbered,
@@ -37,45 +38,52 @@ from keras_eum.sklearn._scoring import (
 )
 from keras_eum.utilities._lookup import UtilityLike
 
-_EPOCH_STEPS = (30, 1000)
 _FEWEST_ROWS_FOR_XLA = 1000
 _FLOATS = [np.float64, np.float32]
+_PASSED_ON = ["folds", "top_k", "batch_size", "learning_rate", "weight_decay", "max_epochs"]
+_PASSED_ON += ["patience", "validation_fraction"]
 
 
 class EUMClassifier(ClassifierMixin, BaseEstimator):
-    """A network trained for a utility, then calibrated, with a decision rule tuned for it.
+    """Cross-fitted networks for a utility, averaged, calibrated, and with a rule tuned for it.
 
-    Validation rows, taken from those passed to `fit`, stop the training and fit the
-    calibration and the rule. `predict` decides for the utility, so it need not be the
-    argmax of `predict_proba`.
+    It is `keras_eum.fit` with a network that suits the table. `X` may be a raw DataFrame, with
+    text, categories, booleans, dates and gaps. `predict` decides for the utility, so it need
+    not be the argmax of `predict_proba`.
 
     Args:
         utility: A name, a `Utility`, or a function of a `Confusion`.
         pos_label: The positive class of a binary task. Needed unless the labels are 0 and
             1 or -1 and 1, or the utility treats both classes alike.
         model: A function `(n_features, n_outputs)` that returns a Keras model with logits,
-            or a sigmoid or softmax, as outputs. Otherwise the EUM paper's network is
-            built, which standardizes dense inputs itself.
+            or a sigmoid or softmax, as outputs. It gets numeric `X` as it is, and other
+            DataFrames encoded. Otherwise a network is built, which scales its inputs itself.
         from_logits: Whether that model's outputs are logits. Unless given, they are taken to
             be if its last step is no Keras sigmoid or softmax.
-        hidden_units: The width of the built network's two hidden layers.
+        hidden_units: The built network has a layer of twice this many units and then, unless
+            the rows are wide and sparse, one of this many.
         top_k: For multi-label targets, predict exactly this many labels for each row.
         batch_size: Rows in a batch.
         learning_rate: AdamW's first learning rate; it falls as the validation score stalls.
         weight_decay: AdamW's weight decay.
         max_epochs: The most epochs. An epoch is one pass, but 30 to 1,000 steps.
         patience: Stop after this many epochs without a better validation score.
-        validation_fraction: The share of rows that validate.
+        validation_fraction: The share of the rows that a network is blind to.
         random_state: Makes the fit repeatable.
-        verbose: Keras's `verbose`: 1 shows a progress bar, 2 a line for each epoch.
+        verbose: 1 shows a line for each network, and 2 for each epoch.
+        folds: The number of networks, as in `keras_eum.fit`.
 
     Attributes:
         model_: The Keras model from features to decisions, for `export_saved_model`. Its
             `layers` are the network, the `Calibration` and the `DecisionRule`. Its columns
             follow `classes_`; a binary task has one, for the positive class.
         classes_: The classes, or for multi-label targets the column numbers.
-        validation_scores_: The validation utility after each epoch.
+        validation_scores_: The first network's held-out utility after each epoch.
     """
+
+    # What pickles of release 0.1.0 lack.
+    folds: int | str = 1
+    _kinds: _frames.Kinds | None = None
 
     def __init__(
         self,
@@ -94,6 +102,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         validation_fraction: float = 0.2,
         random_state: Any = None,
         verbose: int = 0,
+        folds: int | str = "auto",
     ) -> None:
         self.utility = utility
         self.pos_label = pos_label
@@ -109,12 +118,16 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         self.validation_fraction = validation_fraction
         self.random_state = random_state
         self.verbose = verbose
+        self.folds = folds
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> EUMClassifier:
-        """Trains, calibrates and tunes the rule. A failure keeps the last fit."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> EUMClassifier:
+        """Trains, calibrates and tunes the rule. A failure keeps the last fit.
+
+        `groups` has an id for each row, such as its customer's. No group is split between folds.
+        """
         before = dict(vars(self))
         try:
-            self._fit(X, y, sample_weight)
+            self._fit(X, y, sample_weight, groups)
         except BaseException:
             self.__dict__ = before
             raise
@@ -122,8 +135,8 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The decisions that are best for the utility."""
-        x = self._features(X)
-        chosen = _training.outputs_of(self.model_, x)
+        p = self._probabilities(X)
+        chosen = to_numpy(self.model_.layers[2](p))
         if self._task == "multilabel":
             return chosen.astype(self._label_dtype)
         if self._task == "binary":
@@ -132,9 +145,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Calibrated probabilities, with a column for each of `classes_`."""
-        x = self._features(X)
-        network, calibration, _ = self.model_.layers
-        p = to_numpy(calibration(_training.outputs_of(network, x)))
+        p = self._probabilities(X)
         if self._task != "binary":
             return p
         return np.hstack([1 - p, p] if self._positive == 1 else [p, 1 - p])
@@ -144,9 +155,8 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
 
         scikit-learn's wrappers, such as `OneVsRestClassifier`, decide by these.
         """
-        x = self._features(X)
-        network, calibration, rule = self.model_.layers
-        scores = margins(rule, calibration(_training.outputs_of(network, x)))
+        p = self._probabilities(X)
+        scores = margins(self.model_.layers[2], p)
         return scores[:, 0] * (2 * self._positive - 1) if self._task == "binary" else scores
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -167,61 +177,97 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = self.model is None
         tags.classifier_tags.multi_label = True
         return tags
 
-    def _features(self, X: Any) -> Any:
+    def _probabilities(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        dtype = self.model_.inputs[0].dtype
-        return validate_data(self, X, accept_sparse="csr", dtype=dtype, reset=False)
-
-    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
-        require_tensorflow("EUMClassifier")
-        for name in ("hidden_units", "batch_size", "max_epochs", "patience"):
-            _arguments.integer(name, getattr(self, name), least=1)
-        _arguments.number("learning_rate", self.learning_rate, above=0)
-        _arguments.number("weight_decay", self.weight_decay, least=0)
-        fraction = _arguments.number(
-            "validation_fraction", self.validation_fraction, above=0, below=1
-        )
-        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight)
-        x, y = validate_data(self, X, y, accept_sparse="csr", dtype=_FLOATS, multi_output=True)
-        y = dense(y)
-        weights = (
-            np.ones(len(y)) if sample_weight is None else check_weights(sample_weight, y.shape[:1])
-        )
-        if not weights.any():
-            raise ValueError("`sample_weight` is all zero. Give some rows a weight above zero.")
-        if not weights.all():
-            x, y, weights = x[weights > 0], y[weights > 0], weights[weights > 0]
-        y, objective = self._encode(y)
-
-        x, standardize, dtype = _scaling.prepared(x, rescale=self.model is None)
-
-        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        train, validation = (
-            (x[rows], y[rows], weights[rows]) for rows in _training.split_rows(y, fraction, seed)
-        )
-        with _training.seeded_layers(seed):
-            network, from_logits = self._network(train[0], objective.num_labels)
-            self._train(network, from_logits, objective, train, validation, seed)
-
-        x, y, weights = validation
-        outputs = _training.outputs_of(network, x)
-        calibration = Calibration(task=self._task, from_logits=from_logits)
-        calibration.adapt(outputs, y, sample_weight=weights)
-        options: dict[str, Any] = {"task": self._task, "sample_weight": weights}
-        if self.top_k or objective.full_matrix:
-            rule = decisions.frank_wolfe(
-                objective.utility, y, calibration(outputs), top_k=self.top_k, **options
-            )
+        network, calibration, _ = self.model_.layers
+        if self._kinds is not None:
+            table = _frames.read(X, self._kinds)
         else:
-            rule = decisions.tune_thresholds(objective.utility, y, calibration(outputs), **options)
-        if standardize is not None:
-            raw = keras.Input((x.shape[1],), dtype=dtype, name="features")
-            network = keras.Sequential([raw, standardize, *network.layers], name="network")
-        features = keras.Input((x.shape[1],), dtype=dtype, name="features")
-        self.model_ = keras.Sequential([features, network, calibration, rule])
+            fills = any(isinstance(one, Standardize) and one.fills_gaps for one in network.layers)
+            table = self._numbers(X, self.model_.inputs[0].dtype, gaps=fills, reset=False)
+        return to_numpy(calibration(_encoding.outputs_of(network, table)))
+
+    def _numbers(self, X: Any, dtype: Any, *, gaps: bool, reset: bool) -> Any:
+        X = _frames.as_numeric(X) if _is_frame(X) else X
+        x = validate_data(
+            self, X, accept_sparse="csr", dtype=dtype, ensure_all_finite="allow-nan", reset=reset
+        )
+        if not gaps and len(found := np.flatnonzero(np.isnan(x.sum(axis=0)))):
+            name = X.columns[found[0]] if _is_frame(X) else int(found[0])
+            cause = "`model` gets numbers as they are" if reset else "`fit` saw no gap"
+            raise ValueError(f"Column {name!r} of `X` holds NaN, but {cause}. Fill it in first.")
+        return x
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> None:
+        units = _arguments.integer("hidden_units", self.hidden_units, least=1)
+        if isinstance(self.model, keras.layers.Layer) or not (
+            self.model is None or callable(self.model)
+        ):
+            raise TypeError(
+                "`model` must be a function (n_features, n_outputs) that returns a new Keras "
+                f"model, so that each fit starts afresh. Received: model={self.model!r}."
+            )
+        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight, groups=groups)
+        y = dense(validate_data(self, y=y, multi_output=True))
+        table, encoders, x = self._encoded(X)
+        check_consistent_length(x, y)
+        counted = np.ones(len(y), bool)
+        if sample_weight is not None:
+            counted = check_weights(sample_weight, y.shape[:1]) > 0
+            if not counted.any():
+                raise ValueError("`sample_weight` is all zero. Give some rows a weight above zero.")
+        # A row without weight makes no class.
+        known, objective = self._encode(y[counted])
+        y = np.zeros((len(y), *known.shape[1:]), known.dtype)
+        y[counted] = known
+        if self.model is None:
+            is_bag = encoders[-1].has_bag
+            build = _network.builder(x, y, objective.num_labels, units, is_bag=is_bag)
+        else:
+            build = partial(self._own_network, x, objective.num_labels)
+        fitted = fit(
+            objective.utility,
+            build,
+            x,
+            y,
+            task=self._task,
+            groups=groups,
+            sample_weight=sample_weight,
+            seed=int(check_random_state(self.random_state).randint(2**31 - 1)),
+            from_logits=self.model is None or self.from_logits,
+            jit_compile=len(y) >= _FEWEST_ROWS_FOR_XLA and keras.backend.backend() != "torch",
+            **self._options(),
+        )
+        members, calibration, rule = fitted.model.layers
+        self.model_ = chained(_encoding.behind(encoders, members, table), calibration, rule)
+        self.validation_scores_ = fitted.scores[0]
+
+    def _options(self) -> dict[str, Any]:
+        return {"verbose": min(int(self.verbose), 2), **{n: getattr(self, n) for n in _PASSED_ON}}
+
+    def _encoded(self, X: Any) -> tuple[Any, list[Any], Any]:
+        """The rows as `model_` takes them, the layers before the networks, and their outputs."""
+        kinds = _frames.kinds_of(X) if _is_frame(X) else {}
+        numbers = [kind for kind, _ in kinds.values() if kind in ("number", "code")]
+        codes = [place for place, kind in enumerate(numbers) if kind == "code"]
+        self._kinds = None if len(numbers) == len(kinds) else kinds
+        if self._kinds is None:
+            table = self._numbers(X, _FLOATS, gaps=self.model is None, reset=True)
+            if self.model is not None:
+                _scaling.warn_if_blurred(table)
+                return table, [], table.astype("float32", copy=False)
+            scaling = _scaling.fitted_scaling(table, codes=codes)
+            return table, [scaling], _encoding.encoded(scaling, table)
+        validate_data(self, X, skip_check_array=True)
+        table = _frames.read(X, kinds)
+        columns = _frames.fitted_columns(table, kinds)
+        x = _encoding.encoded(columns, table)
+        scaling = _scaling.fitted_scaling(x, codes=codes, fill_gaps=True)
+        return table, [columns, scaling], _encoding.encoded(scaling, x)
 
     def _encode(self, y: np.ndarray) -> tuple[np.ndarray, Objective]:
         check_classification_targets(y)
@@ -255,92 +301,17 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
             numbered(self.utility, self.classes_, positive), task, columns, top_k
         )
 
-    def _network(self, x: Any, columns: int) -> tuple[keras.Model, bool]:
-        if self.model is None:
-            return _training.paper_network(x, columns, self.hidden_units), True
-        if isinstance(self.model, keras.layers.Layer) or not callable(self.model):
-            raise TypeError(
-                "`model` must be a function (n_features, n_outputs) that returns a new Keras "
-                f"model, so that each fit starts afresh. Received: model={self.model!r}."
-            )
+    def _own_network(self, x: Any, columns: int) -> keras.Model:
+        assert self.model is not None
         network = self.model(x.shape[1], columns)
-        outputs = network(dense(x[:: max(1, x.shape[0] // 200)]), training=False)
-        if tuple(outputs.shape[1:]) != (columns,):
+        shape = tuple(network(dense(x[:2]), training=False).shape)
+        if shape[1:] != (columns,):
             raise ValueError(
-                f"`model` must return {columns} output(s) for each row. Received: shape "
-                f"{tuple(outputs.shape)}. Size its last layer by `n_outputs`."
+                f"`model` must return {columns} output(s) for each row. Received: shape {shape}. "
+                "Size its last layer by `n_outputs`."
             )
-        if self.from_logits is not None:
-            return network, bool(self.from_logits)
-        from_logits, values = _keras_private.logits_of(outputs) is None, np.asarray(outputs)
-        if from_logits and values.size > 20 and ((values > 0) & (values < 1)).all():
-            raise ValueError(
-                "`model` does not end in a sigmoid or softmax, yet its outputs look like "
-                "probabilities. Received: from_logits=None. Pass from_logits=True or False."
-            )
-        return network, from_logits
-
-    def _train(
-        self,
-        network: keras.Model,
-        from_logits: bool,
-        objective: Objective,
-        train: tuple[Any, np.ndarray, np.ndarray],
-        validation: tuple[Any, np.ndarray, np.ndarray],
-        seed: int,
-    ) -> None:
-        x, y, weights = train
-        steps = int(np.clip(math.ceil(len(y) / self.batch_size), *_EPOCH_STEPS))
-        # A wrapper takes the optimizer, so that the network is saved without it.
-        trainer = keras.Sequential([keras.Input((x.shape[1],)), network])
-        trainer.compile(
-            keras.optimizers.AdamW(self.learning_rate, weight_decay=self.weight_decay),
-            loss=UtilityLoss(objective.utility, task=self._task, from_logits=from_logits),
-            jit_compile=len(y) >= _FEWEST_ROWS_FOR_XLA,
-            steps_per_execution=_EPOCH_STEPS[0],
-        )
-        batches = stratified_batches(
-            x, y, batch_size=self.batch_size, task=self._task, sample_weight=weights, seed=seed
-        )
-        keep_best = _training.KeepBest(
-            lambda: _validation_score(network, from_logits, objective, *validation),
-            self.patience,
-            objective.utility.name,
-        )
-        trainer.fit(
-            batches.repeat(),
-            steps_per_epoch=steps - steps % _EPOCH_STEPS[0],
-            epochs=self.max_epochs,
-            callbacks=[keep_best],
-            shuffle=False,
-            verbose=int(self.verbose),
-        )
-        self.validation_scores_ = keep_best.scores
+        return network
 
 
-def _validation_score(
-    network: keras.Model,
-    from_logits: bool,
-    objective: Objective,
-    x: Any,
-    y: np.ndarray,
-    weights: np.ndarray,
-) -> tuple[float, float]:
-    """The hard and the soft utility. A constraint is judged at a tuned rule, as it will be used."""
-    rows = read_rows(
-        y, _training.outputs_of(network, x), weights, task=objective.task, from_logits=from_logits
-    )
-    p = activate(rows.outputs, rows.task) if from_logits else rows.outputs
-    chosen = select(p - 0.5, objective.budget)
-    if objective.limits and (objective.budget is None or objective.task == "multiclass"):
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            chosen = decisions.tune_thresholds(
-                objective.utility, y, p, task=rows.task, sample_weight=weights
-            )(p)
-    hard, soft = (
-        float(
-            objective.value(count(rows.labels, d, rows.weights, full_matrix=objective.full_matrix))
-        )
-        for d in (chosen, p)
-    )
-    return hard, soft
+def _is_frame(X: Any) -> bool:
+    return hasattr(X, "iloc") and X.ndim == 2

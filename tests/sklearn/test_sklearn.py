@@ -26,6 +26,7 @@ SMALL = {
     "max_epochs": 3,
     "learning_rate": 0.02,
     "random_state": 0,
+    "folds": 1,
 }
 REPEATS = "Batches and the validation split are drawn by row, so a weight is not a repeated row."
 INHERENT = {
@@ -206,8 +207,8 @@ def test_labels_of_an_average_are_the_classes_themselves():
     )
 
 
-@pytest.mark.parametrize(("positives", "message"), [(2, "same rows train"), (9, "only 2 positive")])
+@pytest.mark.parametrize(("positives", "message"), [(2, "same rows train"), (9, "only 9 positive")])
 def test_too_few_positives_to_validate_on_warn(positives, message):
     x, _ = table("binary", 500)
     with pytest.warns(UserWarning, match=message):
-        EUMClassifier("f1", model=linear, **SMALL).fit(x, np.arange(500) < positives)
+        EUMClassifier("f1", model=linear, max_epochs=1).fit(x, np.arange(500) < positives)

@@ -1,0 +1,1 @@
+"""The whole recipe: split, train, average, calibrate and tune."""

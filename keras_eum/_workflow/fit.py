@@ -1,0 +1,254 @@
+"""`fit`."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_eum import _arguments, utilities
+from keras_eum._backend import tf, to_numpy
+from keras_eum._objective import Objective
+from keras_eum._predicting import Batches
+from keras_eum._rows.arrays import as_host_array
+from keras_eum._rows.labelled import read_rows
+from keras_eum._tasks import Task, check_task
+from keras_eum._workflow import networks
+from keras_eum._workflow.folds import read_groups, split, warn_if_few
+from keras_eum._workflow.members import Bench, Recipe, Trained
+from keras_eum.data._batches import check_weights, read_head
+from keras_eum.data._epochs import shared_seed
+from keras_eum.data._strata import read_strata
+from keras_eum.decisions._choice import best_rule
+from keras_eum.decisions._problem import Problem
+from keras_eum.layers import Calibration
+from keras_eum.utilities._lookup import UtilityLike
+
+_PROBED_ROWS = 64
+# Predicting keeps no activations, so this many batches fit where one trains.
+_PREDICTED_BATCHES = 4
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fitted:
+    model: keras.Sequential
+    probabilities: np.ndarray
+    labels: np.ndarray
+    rows: np.ndarray
+    scores: list[list[float]]
+
+    def __repr__(self) -> str:
+        return f"<Fitted: {len(self.scores)} network(s), {len(self.rows):,} held-out rows>"
+
+
+def fit(
+    utility: UtilityLike,
+    build_network: Callable[[], keras.Model],
+    x: Any,
+    y: Any,
+    *,
+    task: Task | None = None,
+    folds: int | str = "auto",
+    groups: Any = None,
+    validation_data: Any = None,
+    sample_weight: Any = None,
+    seed: int | None = None,
+    top_k: int | None = None,
+    from_logits: bool | None = None,
+    loss: Any = None,
+    batch_size: int = 256,
+    learning_rate: float = 3e-3,
+    weight_decay: float = 0.1,
+    max_epochs: int = 60,
+    patience: int = 10,
+    validation_fraction: float = 0.2,
+    jit_compile: bool | str = "auto",
+    verbose: int = 1,
+) -> Fitted:
+    """Trains networks for a utility, averages them, and calibrates and tunes on held-out rows.
+
+    Each network is blind to one fold of the rows, which stops its training. The calibration
+    and the rule are fitted to all those held-out outputs. Call it in a strategy's scope to
+    train on replicas.
+
+    Args:
+        utility: A name, a `Utility`, or a function of a `Confusion`.
+        build_network: Returns a new Keras model at each call, with logits, or a sigmoid or
+            softmax, as its one output. It need not be compiled, and how it is has no effect.
+        x: Whatever `data.stratified_batches` takes.
+        y: Class indices, or 0/1 labels `(n, m)` with `task`.
+        task: `"multiclass"` for one-hot `y`, or `"multilabel"`.
+        folds: The number of networks. One holds out `validation_fraction` of the rows.
+            `"auto"` is five, or in general one over that fraction, for up to 50,000 rows, and
+            for up to 250,000 if a class has fewer than 2,000. Otherwise it is one.
+        groups: An id for each row, such as its customer's. No group is split between folds.
+        validation_data: `(x, y)` or `(x, y, sample_weight)` to hold out in place of any fold,
+            such as the latest rows of a series. Every network then trains on all of `x`,
+            and `folds="auto"` is one.
+        sample_weight: A weight for each row, or for each label.
+        seed: Makes the folds, the first weights and the batches repeatable.
+        top_k: Predict exactly this many labels for each row.
+        from_logits: Whether the outputs are logits. Unless given, they are taken to be if the
+            network's last step is no Keras sigmoid or softmax.
+        loss: A Keras loss to train on, in place of `UtilityLoss(utility)`.
+        batch_size: Rows in a batch, over all replicas.
+        learning_rate: AdamW's first learning rate; it falls as the held-out score stalls.
+        weight_decay: AdamW's weight decay.
+        max_epochs: The most epochs. An epoch is one pass, but 30 to 1,000 steps.
+        patience: Stop after this many epochs without a better held-out score.
+        validation_fraction: The share of the rows that a network is blind to. See `folds`.
+        jit_compile: As in Keras's `compile`. `True` is several times faster for small networks.
+        verbose: 0 is silent, 1 shows a line for each network, and 2 for each epoch.
+
+    Returns:
+        model: From inputs to decisions. Its `layers` are the averaged networks, a `Calibration`
+            and a `DecisionRule`. It saves and exports.
+        probabilities: The calibrated outputs for the held-out rows, `(rows, columns)`.
+        labels: Their labels. `OMMA.replay(probabilities, labels)` warm-starts a stream.
+        rows: Their places in `x`, or in `validation_data`, in ascending order.
+        scores: For each network, its held-out utility after each epoch.
+    """
+    if isinstance(build_network, keras.layers.Layer) or not callable(build_network):
+        raise TypeError(
+            "`build_network` must be a function that returns a new Keras model, so that each "
+            f"network starts afresh. Received: build_network={build_network!r}."
+        )
+    recipe = Recipe(
+        loss,
+        _arguments.integer("batch_size", batch_size, least=1),
+        _arguments.number("learning_rate", learning_rate, above=0),
+        _arguments.number("weight_decay", weight_decay, least=0),
+        _arguments.integer("max_epochs", max_epochs, least=1),
+        _arguments.integer("patience", patience, least=1),
+        _arguments.one_of("jit_compile", jit_compile, ("auto", True, False)),
+        _arguments.one_of("verbose", verbose, (0, 1, 2)),
+    )
+    fraction = _arguments.number("validation_fraction", validation_fraction, above=0, below=1)
+    count = None if folds == "auto" else _arguments.integer("folds", folds, least=1)
+    top_k, seed = _arguments.optional_integer("top_k", top_k, least=1), shared_seed(seed, None)
+    utility, task, rng = utilities.get(utility), check_task(task), np.random.default_rng(seed)
+    known = _weighted_rows("x", x, y, sample_weight, recipe.batch_size)
+
+    with _seeded_layers(seed):
+        spread = known.rows[:: max(1, len(known.rows) // _PROBED_ROWS)]
+        probe, labels, _ = next(iter(known.only(spread, _PROBED_ROWS)))
+        members = [networks.new_network(build_network, [], probe)]
+        outputs = members[0](probe, training=False)
+        logits = networks.gives_logits(members[0], outputs) if from_logits is None else from_logits
+        rows = read_rows(labels, outputs, task=task, from_logits=logits, name="network(x)")
+        objective = Objective(utility, rows.task, rows.num_labels, top_k)
+        plan = _plan(known, objective, count, fraction, groups, validation_data, rng)
+        for _ in plan[1:]:
+            members.append(networks.new_network(build_network, members, probe))
+        trained = list(_train(members, plan, probe, objective, logits, recipe, rng))
+        network = networks.averaged(members, probe, objective.task, logits)
+
+    if validation_data is None:
+        places = np.concatenate([held_out.rows for _, held_out in plan])
+        held_out = known.only(np.sort(places))
+        outputs = np.concatenate([one.outputs for one in trained])[np.argsort(places)]
+    else:
+        held_out = plan[0][1]
+        outputs = np.concatenate([to_numpy(network(x)) for x, _, _ in held_out])
+    labels, weights = as_host_array("y", held_out.y[held_out.rows]), held_out.weights[held_out.rows]
+    calibration = Calibration(task=objective.task, from_logits=logits)
+    calibration.adapt(outputs, labels, sample_weight=weights)
+    probabilities = to_numpy(calibration(outputs.reshape(len(labels), -1)))
+    problem = Problem(
+        utility,
+        labels,
+        probabilities,
+        task=objective.task,
+        top_k=top_k,
+        sample_weight=weights,
+        ignore_class=None,
+        from_logits=False,
+    )
+    model = networks.chained(network, calibration, problem.checked(best_rule(problem)))
+    return Fitted(model, probabilities, labels, held_out.rows, [one.scores for one in trained])
+
+
+def _weighted_rows(name: str, x: Any, y: Any, sample_weight: Any, size: int) -> Batches:
+    if isinstance(x, tf.data.Dataset):
+        raise TypeError(
+            f"`{name}` is a tf.data.Dataset, which has no row numbers to make folds of. Use your "
+            "own `model.fit`, with `data.stratified_stream` and `callbacks.BestRule`."
+        )
+    batches = Batches.of(name, x, y, sample_weight, size)
+    weights = check_weights(batches.weights, read_head(batches.y).shape)
+    if not weights.any():
+        raise ValueError("`sample_weight` is all zero. Give some rows a weight above zero.")
+    return batches.only(np.flatnonzero(weights.reshape(len(weights), -1).any(axis=1)))
+
+
+def _plan(
+    known: Batches,
+    objective: Objective,
+    folds: int | None,
+    fraction: float,
+    groups: Any,
+    validation_data: Any,
+    rng: np.random.Generator,
+) -> list[tuple[Batches, Batches]]:
+    """For each network, the rows that train it and the rows that judge it."""
+
+    def strata(batches: Batches) -> Any:
+        return read_strata("y", batches.y[batches.rows], objective.task, objective.num_labels)
+
+    size, own = _PREDICTED_BATCHES * known.size, strata(known)
+    if own.ndim == 1 and (own == own[0]).all():
+        raise ValueError(f"`y` has only one class, {int(own[0])}. Pass at least two.")
+    if validation_data is None:
+        ids = None if groups is None else read_groups(groups, known.y.shape[0], known.rows)
+        return [
+            (known.only(known.rows[train]), known.only(known.rows[held_out], size))
+            for train, held_out in split(own, ids, folds, fraction, rng)
+        ]
+    if groups is not None:
+        raise ValueError(
+            "`groups` shapes the folds, and `validation_data` replaces them. Received: both. Drop "
+            "`groups`, and see that no group has rows on both sides."
+        )
+    if not (isinstance(validation_data, tuple | list) and len(validation_data) in (2, 3)):
+        raise ValueError(
+            "`validation_data` must be (x, y) or (x, y, sample_weight). Received: a "
+            f"{type(validation_data).__name__}. For a dataset, use `callbacks.BestRule`."
+        )
+    x, y, weights = (*validation_data, None)[:3]
+    held_out = _weighted_rows("validation_data", x, y, weights, size)
+    warn_if_few(strata(held_out))
+    return [(known, held_out)] * (folds or 1)
+
+
+def _train(
+    members: Sequence[keras.Model],
+    plan: list[tuple[Batches, Batches]],
+    probe: Any,
+    objective: Objective,
+    from_logits: bool,
+    recipe: Recipe,
+    rng: np.random.Generator,
+) -> Iterator[Trained]:
+    bench = None
+    for number, (network, (train, held_out)) in enumerate(zip(members, plan, strict=True), 1):
+        if recipe.verbose:
+            print(f"Network {number} of {len(plan)}")
+        if bench is None or not bench.suits(network, probe):
+            bench = Bench(network, objective, from_logits, recipe)
+        yield bench.train(network, train, held_out, int(rng.integers(2**62)))
+
+
+@contextmanager
+def _seeded_layers(seed: int) -> Iterator[None]:
+    """Keras draws each unseeded layer's seed from `random`, which is left as it was found."""
+    before = random.getstate()
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before)

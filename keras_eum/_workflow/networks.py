@@ -1,0 +1,99 @@
+"""What the recipe must know about a user's network, and the model made of several."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_eum import _keras_private
+from keras_eum._backend import Tensor, dtype_of, to_numpy
+from keras_eum._tasks import Task
+from keras_eum.serving._inputs import find_inputs
+
+
+def new_network(build: Callable[[], Any], others: list[keras.Model], probe: Any) -> keras.Model:
+    """A built network that shares nothing trainable, which would have seen its held-out rows."""
+    network = build()
+    if not isinstance(network, keras.Model):
+        raise TypeError(
+            f"`build_network` must return a Keras model. Received: {network!r}. End it with "
+            "`return keras.Model(inputs, outputs)`."
+        )
+    if keras.tree.is_nested(network(like_inputs(network, probe))):
+        raise ValueError(
+            f"The network must have one output, but {network.name!r} has several. Train several "
+            "heads with your own `model.fit`."
+        )
+    taken = {id(weight) for other in others for weight in other.trainable_weights}
+    if shared := [weight.path for weight in network.trainable_weights if id(weight) in taken]:
+        raise ValueError(
+            f"Each network must be new, but two share the trainable weight {shared[0]!r}. Make "
+            "the layers inside the function that builds the network, or freeze the shared ones."
+        )
+    return network
+
+
+def gives_logits(network: keras.Model, outputs: Tensor) -> bool:
+    if _keras_private.logits_of(outputs) is not None or _ends_in_probabilities(network):
+        return False
+    values = to_numpy(outputs)
+    if values.size > 20 and ((values > 0) & (values < 1)).all():
+        raise ValueError(
+            "The network does not end in a sigmoid or softmax, yet its outputs look like "
+            "probabilities. Received: from_logits=None. Pass from_logits=True or False."
+        )
+    return True
+
+
+def averaged(networks: list[keras.Model], probe: Any, task: Task, from_logits: bool) -> keras.Model:
+    """The mean of the networks' probabilities, as logits if theirs are."""
+    inputs = like_inputs(networks[0], probe)
+    for number, network in enumerate(networks):
+        network.name = f"member_{number}"
+    outputs = [ops.cast(network(inputs), "float32") for network in networks]
+    stacked = ops.stack([one if one.ndim > 1 else one[:, None] for one in outputs], axis=1)
+    if not from_logits or len(networks) == 1:
+        mean = ops.mean(stacked, axis=1)
+    elif task == "multiclass":
+        mean = ops.logsumexp(ops.log_softmax(stacked), axis=1) - float(np.log(len(networks)))
+    else:
+        positive, negative = (ops.logsumexp(ops.log_sigmoid(z), 1) for z in (stacked, -stacked))
+        mean = positive - negative
+    return keras.Model(inputs, mean, name="network")
+
+
+def chained(network: keras.Model, *layers: keras.layers.Layer) -> keras.Sequential:
+    """Left to itself, a `Sequential` takes one input to be float32, and forgets its name."""
+    inputs = like_inputs(network, None)
+    if not keras.tree.is_nested(inputs):
+        return keras.Sequential([inputs, network, *layers])
+    model = keras.Sequential([network, *layers])
+    model.built = True
+    return model
+
+
+def like_inputs(network: keras.Model, probe: Any) -> Any:
+    """New inputs like the network's own or, if it declares none, like a batch."""
+
+    def like(part: Any, name: str | None) -> Any:
+        return keras.Input(tuple(part.shape[1:]), dtype=dtype_of(part), name=name)
+
+    if (declared := find_inputs(network)) is not None:
+        inputs = keras.tree.map_structure(lambda part: like(part, part.name), declared)
+        return inputs[0] if isinstance(inputs, list | tuple) and len(inputs) == 1 else inputs
+    if isinstance(probe, dict):
+        return {name: like(part, name) for name, part in probe.items()}
+    return keras.tree.map_structure(lambda part: like(part, None), probe)
+
+
+def _ends_in_probabilities(layer: Any) -> bool:
+    """On JAX, a tensor cannot say that a sigmoid made it."""
+    if isinstance(layer, keras.Sequential) or getattr(layer, "operations", None):
+        return _ends_in_probabilities(getattr(layer, "operations", layer.layers)[-1])
+    activations = (keras.activations.sigmoid, keras.activations.softmax)
+    is_op = type(layer).__name__ in ("Sigmoid", "Softmax")
+    return is_op or getattr(layer, "activation", None) in activations

@@ -1,0 +1,202 @@
+"""Judge each epoch of your own `model.fit` at its best rule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_eum import _arguments, utilities
+from keras_eum._backend import to_numpy
+from keras_eum._objective import Objective
+from keras_eum._predicting import Batches, Predictor, for_keras
+from keras_eum._rows.labelled import Rows, read_rows
+from keras_eum._tasks import Task, check_task
+from keras_eum.decisions._choice import best_rule
+from keras_eum.decisions._problem import Problem
+from keras_eum.layers import DecisionRule
+from keras_eum.utilities._lookup import UtilityLike
+
+__all__ = ["BestRule"]
+
+# Where the utility is flat, the gain in that of the probabilities which counts as better.
+_SOFT_GAIN = 1e-3
+
+
+class BestRule(keras.callbacks.Callback):
+    """Tunes a rule on validation rows after each epoch, and ends on the best weights.
+
+    The score is logged as `val_<utility>_tuned`. To monitor it with `ModelCheckpoint` or
+    `EarlyStopping`, list this callback before them and give them `mode="max"`. It is a little
+    optimistic, since these rows choose both the rule and the epoch.
+
+    Args:
+        utility: A name, a `Utility`, or a function of a `Confusion`.
+        validation_data: `(x, y)` or `(x, y, sample_weight)`, or a finite dataset of such batches.
+        task: Needed only where the labels have the shape of the outputs, with several columns.
+        patience: Stop after this many epochs without a better score.
+        from_logits: Whether the outputs are logits. The rule then takes logits.
+        ignore_class: A label value to leave out. This, `task` and `from_logits` are the
+            compiled loss's unless given.
+        top_k: Predict exactly this many labels for each row.
+        batch_size: Rows predicted at a time, for arrays.
+
+    Attributes:
+        rule: The `DecisionRule` for the outputs of the best weights.
+        scores: The score of each epoch. NaN where the model had diverged.
+        best_epoch: The place of the best of them, from 0.
+        monitor: The name of the score in the logs.
+    """
+
+    def __init__(
+        self,
+        utility: UtilityLike,
+        validation_data: Any,
+        *,
+        task: Task | None = None,
+        patience: int | None = None,
+        from_logits: bool | None = None,
+        ignore_class: int | None = None,
+        top_k: int | None = None,
+        batch_size: int = 256,
+    ) -> None:
+        super().__init__()
+        self._utility = utilities.get(utility)
+        self._given = {
+            "task": check_task(task),
+            "from_logits": from_logits,
+            "ignore_class": _arguments.optional_integer("ignore_class", ignore_class),
+        }
+        self._patience = _arguments.optional_integer("patience", patience, least=1)
+        self._top_k = _arguments.optional_integer("top_k", top_k, least=1)
+        size = _arguments.integer("batch_size", batch_size, least=1)
+        self._batches = _batches_of(validation_data, size)
+        self.monitor = f"val_{self._utility.name}_tuned"
+        self.rule: DecisionRule | None = None
+        self.scores: list[float] = []
+        self.best_epoch: int | None = None
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self.rule, self.scores, self.best_epoch = None, [], None
+        self._predict = self._predictor()
+        self._options: dict[str, Any] = {
+            name: getattr(self.model.loss, name, None) if value is None else value
+            for name, value in self._given.items()
+        }
+        # Rows that do not fit should not cost an epoch.
+        for batch in self._batches:
+            rows = self._read(batch)
+            Objective(self._utility, rows.task, rows.num_labels, self._top_k)
+            return
+        raise ValueError("`validation_data` is empty. Pass at least one row.")
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        try:
+            problem = self._problem()
+        except _Diverged:
+            if self.best_epoch is None:
+                raise
+            self.scores.append(np.nan)
+        else:
+            self._judge(problem)
+        if logs is not None:
+            logs[self.monitor] = self.scores[-1]
+        if self._patience and self._stale_epochs() >= self._patience:
+            self.model.stop_training = True
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self.best_epoch is None:
+            return
+        self.model.set_weights(self._weights)
+        # A later `EarlyStopping` may put back other weights, which the rule would not fit.
+        _after_all_callbacks(self.model, lambda: self.model.set_weights(self._weights))
+        self._finish(self._best_problem)
+
+    def _judge(self, problem: Problem) -> None:
+        rule, score = self._tuned(problem)
+        soft = problem.value_at(problem.probabilities)
+        if self.best_epoch is None or (score, soft) > self._to_beat:
+            self.rule, self.best_epoch = rule, len(self.scores)
+            self._to_beat: tuple[float, float] = score, soft + _SOFT_GAIN
+            self._weights, self._best_problem = self.model.get_weights(), problem
+        self.scores.append(score)
+
+    def _predictor(self) -> Predictor:
+        return Predictor(self.model)
+
+    def _tuned(self, problem: Problem) -> tuple[DecisionRule | None, float]:
+        rule = best_rule(problem)
+        return rule, problem.value_of(rule)
+
+    def _finish(self, problem: Problem) -> None:
+        assert self.rule is not None
+        problem.checked(self.rule)
+
+    def _stale_epochs(self) -> int:
+        return len(self.scores) - 1 - (self.best_epoch or 0)
+
+    def _problem(self) -> Problem:
+        parts = [self._read(batch) for batch in self._batches]
+        return Problem(
+            self._utility,
+            np.concatenate([rows.labels for rows in parts]),
+            np.concatenate([rows.outputs for rows in parts]),
+            task=parts[0].task,
+            top_k=self._top_k,
+            sample_weight=np.concatenate([rows.weights for rows in parts]),
+            ignore_class=None,
+            from_logits=self._options["from_logits"],
+        )
+
+    def _read(self, batch: Any) -> Rows:
+        if not (isinstance(batch, tuple | list) and len(batch) in (2, 3)):
+            raise ValueError(
+                "`validation_data` must give batches of (x, y) or (x, y, sample_weight). "
+                f"Received: a {type(batch).__name__}. Zip the labels to the inputs."
+            )
+        outputs = self._predict(batch[0])
+        y, weights = for_keras((*batch, None)[1:3])
+        try:
+            return read_rows(
+                y, outputs, weights, **self._options, on_host=True, name="outputs", whole_rows=True
+            )
+        except ValueError as error:
+            if np.isfinite(to_numpy(outputs).astype("float32")).all():
+                raise
+            raise _Diverged(
+                "The model's outputs for `validation_data` hold NaN or infinity. Fill in any gaps "
+                "in the inputs, or lower the learning rate."
+            ) from error
+
+
+class _Diverged(ValueError):
+    pass
+
+
+def _batches_of(data: Any, size: int) -> Iterable[Any]:
+    if isinstance(data, tuple | list) and len(data) in (2, 3):
+        x, y, weights = (*data, None)[:3]
+        return Batches.of("validation_data", x, y, weights, size)
+    endless = hasattr(data, "cardinality") and data.cardinality() == -1
+    is_table = hasattr(data, "shape") or isinstance(data, dict | str | tuple | list)
+    if endless or is_table or isinstance(data, Iterator) or not isinstance(data, Iterable):
+        raise ValueError(
+            "`validation_data` must be (x, y), (x, y, sample_weight), or a dataset that ends and "
+            f"can be read again. Received: {'an endless' if endless else 'a'} "
+            f"{type(data).__name__}. Pass one of those, without `repeat`."
+        )
+    return data
+
+
+def _after_all_callbacks(model: keras.Model, action: Callable[[], None]) -> None:
+    """Keras puts `History` last in the list."""
+    history = getattr(model, "history", None)
+    if history is not None:
+
+        def once(logs: Any = None) -> None:
+            del history.on_train_end
+            action()
+
+        history.on_train_end = once

@@ -1,0 +1,28 @@
+"""Which kind of rule a goal gets, where the user does not say."""
+
+from __future__ import annotations
+
+from keras_eum._gains import select
+from keras_eum.decisions._frank_wolfe import mixture_rule
+from keras_eum.decisions._problem import Problem
+from keras_eum.decisions._thresholds import SHRINKAGE, sweeps_of, tuned_rule
+from keras_eum.layers._rule import DecisionRule
+
+
+def best_rule(problem: Problem) -> DecisionRule:
+    """Thresholds cannot keep a budget, nor price each pair of classes."""
+    if problem.top_k or problem.objective.full_matrix:
+        return mixture_rule(problem)
+    return tuned_rule(problem, SHRINKAGE)
+
+
+def rough_value(problem: Problem) -> float:
+    """The utility at one rule for all labels, which is quick to find and hard to overfit."""
+    objective = problem.objective
+    if problem.top_k:
+        return problem.value_at(select(problem.probabilities, objective.budget))
+    sweeps = sweeps_of(problem)
+    levels = sweeps.shared()
+    if objective.num_labels == 1 or objective.limits:
+        levels = sweeps.ascend(levels)
+    return problem.value_at(sweeps.decisions(levels))

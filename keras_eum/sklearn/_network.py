@@ -1,0 +1,61 @@
+"""The estimator's own network, which follows the kind and the size of the table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_eum.layers._bins import Bins, fitted_bins
+from keras_eum.sklearn._scoring import dense
+
+_SAMPLED_ROWS = 50_000
+_FEWEST_BINS, _MOST_BINS, _MOST_BINS_IN_ALL = 8, 128, 768
+# Bins overfit unless there are this many rows outside the commonest class, and rows for each bin.
+_FEWEST_POSITIVES_FOR_BINS, _ROWS_FOR_EACH_BIN = 3000, 32
+
+
+def builder(
+    x: Any, y: np.ndarray, outputs: int, units: int, *, is_bag: bool
+) -> Callable[[], keras.Model]:
+    bins = None if is_bag else _earned_bins(x, y)
+    dropout = float(np.clip(20 / np.sqrt(len(y)), 0.1, 0.4))
+
+    def build() -> keras.Model:
+        layers = [keras.Input((x.shape[1],), name="features")]
+        if bins is not None:
+            layers.append(Bins(count=len(bins[0])))
+            layers[-1].set_weights(bins)
+        if is_bag:
+            layers += [
+                keras.layers.Dropout(0.2),
+                keras.layers.Dense(2 * units, "relu"),
+                keras.layers.Dropout(0.5),
+            ]
+        for width in () if is_bag else (2 * units, units):
+            layers += [
+                keras.layers.Dense(width),
+                keras.layers.BatchNormalization(momentum=0.9),
+                keras.layers.ReLU(),
+                keras.layers.Dropout(dropout),
+            ]
+        return keras.Sequential([*layers, keras.layers.Dense(outputs, dtype="float32")])
+
+    return build
+
+
+def _earned_bins(x: Any, y: np.ndarray) -> list[np.ndarray] | None:
+    counts = np.sort(np.bincount(y))[:-1] if y.ndim == 1 else y.sum(axis=0)
+    if np.median(counts) < _FEWEST_POSITIVES_FOR_BINS:
+        return None
+    sample = x[np.random.default_rng(0).permutation(len(y))[:_SAMPLED_ROWS]]
+    sample = sample.tocsc() if hasattr(sample, "tocsc") else sample
+    room, columns = min(_MOST_BINS_IN_ALL, len(y) // _ROWS_FOR_EACH_BIN), {}
+    for j in range(x.shape[1]):
+        if len(np.unique(values := dense(sample[:, [j]]).ravel())) > 2:
+            columns[j] = values
+        if len(columns) * _FEWEST_BINS > room:
+            return None
+    return fitted_bins(columns, min(_MOST_BINS, room // len(columns))) if columns else None
