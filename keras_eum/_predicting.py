@@ -16,7 +16,7 @@ from keras_eum._backend import Tensor, on_host, on_tensorflow, tf
 from keras_eum._rows.arrays import as_numeric_array, warn_if_misaligned
 from keras_eum._tasks import Task
 from keras_eum.data import stratified_batches
-from keras_eum.data._tables import Lookup, is_large, lookup, uncopied
+from keras_eum.data._tables import Lookup, lookup, uncopied
 
 _FEWEST_BATCHES = 30
 
@@ -52,7 +52,6 @@ class Batches:
     weights: np.ndarray
     rows: np.ndarray
     size: int
-    is_large: bool
 
     @classmethod
     def of(cls, name: str, x: Any, y: Any, sample_weight: Any, size: int) -> Batches:
@@ -67,7 +66,7 @@ class Batches:
                 "Pass one weight for each row, or for each label."
             )
         with on_host():
-            return cls(lookup(name, x, len(rows)), y, weights, rows, size, is_large(x))
+            return cls(lookup(name, x, len(rows)), y, weights, rows, size)
 
     def __iter__(self) -> Iterator[tuple[Any, Any, np.ndarray]]:
         for start in range(0, len(self.rows), self.size):
@@ -86,7 +85,7 @@ class Batches:
         options = {"task": task, "sample_weight": self.weights[rows], "seed": seed}
         drawn = stratified_batches(rows, self.y[rows], batch_size=self.size, **options)
         batches = drawn.repeat().map(lambda at, y, weights: (self.find(at), y, weights))
-        return uncopied(batches.prefetch(2)) if self.is_large else batches.prefetch(2)
+        return uncopied(batches.prefetch(2))
 
 
 def for_keras(batch: Any) -> Any:

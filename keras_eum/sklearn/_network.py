@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from keras_eum.layers._bins import Bins, fitted_bins
+from keras_eum.layers._dropout import QuickDropout
 from keras_eum.sklearn._scoring import dense
 
 _SAMPLED_ROWS = 50_000
@@ -30,16 +31,16 @@ def builder(
             layers[-1].set_weights(bins)
         if is_bag:
             layers += [
-                keras.layers.Dropout(0.2),
+                QuickDropout(0.2),
                 keras.layers.Dense(2 * units, "relu"),
-                keras.layers.Dropout(0.5),
+                QuickDropout(0.5),
             ]
         for width in () if is_bag else (2 * units, units):
             layers += [
                 keras.layers.Dense(width),
                 keras.layers.BatchNormalization(momentum=0.9),
                 keras.layers.ReLU(),
-                keras.layers.Dropout(dropout),
+                QuickDropout(dropout),
             ]
         return keras.Sequential([*layers, keras.layers.Dense(outputs, dtype="float32")])
 
