@@ -35,14 +35,15 @@ def split(
     np.minimum.at(rarest, units, classes)
     # Large groups are dealt first, so that small ones even the folds out.
     order = np.lexsort((rng.random(len(sizes)), -sizes, rarest))
+    telling = int((rarest < classes.max()).sum())
     if folds is None:
         folds = int(np.clip(round(1 / fraction), 2, 10))
-        enough = len(sizes) >= _FEWEST_HELD_OUT and _positives(strata) >= folds
+        enough = len(sizes) >= _FEWEST_HELD_OUT and telling >= folds
         folds = folds if enough and _is_small(strata) else 1
-    if folds > min(len(sizes), max(1, _positives(strata))):
+    if folds > max(1, telling):
         raise ValueError(
-            f"folds={folds} is more than the data can fill: {len(sizes)} "
-            f"{'rows' if groups is None else 'groups'}, and {_positives(strata)} positive rows. "
+            f"folds={folds} is more than the data can fill: only {telling} "
+            f"{'rows' if groups is None else 'groups'} have a class but the commonest. "
             "Pass fewer folds, or folds='auto'."
         )
     fold_of = np.empty(len(sizes), int)

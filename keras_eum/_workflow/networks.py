@@ -54,16 +54,22 @@ def averaged(networks: list[keras.Model], probe: Any, task: Task, from_logits: b
     inputs = like_inputs(networks[0], probe)
     for number, network in enumerate(networks):
         network.name = f"member_{number}"
-    outputs = [ops.cast(network(inputs), "float32") for network in networks]
-    stacked = ops.stack([one if one.ndim > 1 else one[:, None] for one in outputs], axis=1)
-    if not from_logits or len(networks) == 1:
+    outputs = [network(inputs) for network in networks]
+    return keras.Model(inputs, _mean_of(outputs, task, from_logits)(outputs), name="network")
+
+
+def _mean_of(outputs: list[Tensor], task: Task, from_logits: bool) -> keras.Model:
+    inputs = [keras.Input(one.shape[1:], dtype=one.dtype) for one in outputs]
+    stacked = ops.stack([one if one.ndim > 1 else one[:, None] for one in inputs], axis=1)
+    stacked = ops.cast(stacked, "float32")
+    if not from_logits or len(inputs) == 1:
         mean = ops.mean(stacked, axis=1)
     elif task == "multiclass":
-        mean = ops.logsumexp(ops.log_softmax(stacked), axis=1) - float(np.log(len(networks)))
+        mean = ops.logsumexp(ops.log_softmax(stacked), axis=1) - float(np.log(len(inputs)))
     else:
         positive, negative = (ops.logsumexp(ops.log_sigmoid(z), 1) for z in (stacked, -stacked))
         mean = positive - negative
-    return keras.Model(inputs, mean, name="network")
+    return keras.Model(inputs, mean, name="mean_of_members")
 
 
 def chained(network: keras.Model, *layers: keras.layers.Layer) -> keras.Sequential:

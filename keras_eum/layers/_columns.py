@@ -43,7 +43,9 @@ class Columns(keras.layers.Layer):
         if known:
             self._lookup = keras.layers.StringLookup(vocabulary=known, output_mode="multi_hot")
         self._vectorizers = [
-            keras.layers.TextVectorization(vocabulary=listed, output_mode="multi_hot")
+            keras.layers.TextVectorization(
+                vocabulary=listed, standardize=None, output_mode="multi_hot"
+            )
             for _, listed in words
         ]
         self._has_categories = bool(known)
@@ -65,7 +67,7 @@ class Columns(keras.layers.Layer):
             values = plain(tf.stack([flat[name] for name in names], axis=1))
             flags.append(self._lookup(tf.constant([f"{j}:" for j in range(len(names))]) + values))
         for (name, _), vectorize in zip(settings["words"], self._vectorizers, strict=True):
-            flags.append(vectorize(plain(flat[name])))
+            flags.append(vectorize(spaced(flat[name])))
         # The first flag is that of unknown values, which then set none.
         return tf.concat(parts + [tf.cast(one[:, 1:], tf.float64) for one in flags], axis=1)
 
@@ -75,6 +77,11 @@ class Columns(keras.layers.Layer):
 
 def plain(text: Tensor) -> Tensor:
     return tf.strings.lower(tf.strings.strip(text), encoding="utf-8")
+
+
+def spaced(text: Tensor) -> Tensor:
+    """Words with nothing but spaces between them."""
+    return tf.strings.regex_replace(plain(text), r"[^\pL\pN\pM]+", " ")
 
 
 def day_numbers(name: str, text: Tensor) -> tuple[Tensor, Tensor]:

@@ -304,7 +304,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
     def _own_network(self, x: Any, columns: int) -> keras.Model:
         assert self.model is not None
         network = self.model(x.shape[1], columns)
-        shape = tuple(network(dense(x[:2]), training=False).shape)
+        shape = tuple(network(keras.Input(x.shape[1:])).shape)
         if shape[1:] != (columns,):
             raise ValueError(
                 f"`model` must return {columns} output(s) for each row. Received: shape {shape}. "

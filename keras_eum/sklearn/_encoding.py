@@ -46,16 +46,21 @@ def behind(
     if not encoders:
         return members
     if isinstance(table, dict):
-        inputs = {
-            name: keras.Input((), dtype="string" if values.dtype == object else "float64")
-            for name, values in table.items()
-        }
+        inputs = {name: _column_input(name, values) for name, values in table.items()}
     else:
         inputs = keras.Input((table.shape[1],), dtype=encoders[0].dtype, name="features")
-    rows, members.name = inputs, "members"
+    # No layer may have a column's name.
+    for layer in (*encoders, members):
+        layer.name = f"keras_eum_{type(layer).__name__.lower()}"
+    rows = inputs
     for layer in encoders:
         rows = layer(rows)
     return keras.Model(inputs, members(rows), name="network")
+
+
+def _column_input(name: str, values: np.ndarray) -> Any:
+    dtype = "string" if values.dtype == object else "float64"
+    return keras.Input((), dtype=dtype, name=name.replace("/", "_") or None)
 
 
 def _on_host(layer: Columns | Standardize, rows: Any) -> np.ndarray:

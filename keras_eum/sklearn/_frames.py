@@ -7,11 +7,10 @@ import warnings
 from collections import Counter
 from typing import Any
 
-import keras
 import numpy as np
 
 from keras_eum._backend import tf
-from keras_eum.layers._columns import ISO_DATE, Columns, day_numbers, plain
+from keras_eum.layers._columns import ISO_DATE, Columns, day_numbers, plain, spaced
 
 # For each column: "number", "code", "date" or "text"; and a date's time zone.
 Kinds = dict[str, tuple[str, Any]]
@@ -19,10 +18,14 @@ Kinds = dict[str, tuple[str, Any]]
 _GAPS = ("", "?", "-", "na", "n/a", "nan", "nat", "none", "null")
 _NUMBERS = ("boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty")
 _DURATIONS, _DATES = ("timedelta64", "timedelta"), ("datetime64", "datetime", "date", "period")
-FEWEST_ROWS_OF_A_VALUE, MOST_FLAGS = 3, 2000
+_WORDY = ("Interval", "time", "UUID")
+_FEWEST_ROWS_OF_A_VALUE, _MOST_FLAGS = 3, 2000
 
 
 def kinds_of(frame: Any) -> Kinds:
+    """Empty for a frame of plain numbers."""
+    if _is_plain(frame):
+        return {}
     kinds = {name: _kind(name, column) for name, column in _columns(frame).items()}
     # In an otherwise numeric table, text such as "02134" is one of the `features`.
     zero_led = (
@@ -36,7 +39,7 @@ def kinds_of(frame: Any) -> Kinds:
 
 def as_numeric(frame: Any) -> Any:
     """The same frame, with numbers in place of any text and categories."""
-    if all(dtype.kind in "biuf" for dtype in frame.dtypes):
+    if _is_plain(frame):
         return frame
     frame = frame.copy()
     for place, (name, column) in enumerate(frame.items()):
@@ -72,7 +75,7 @@ def fitted_columns(table: dict[str, np.ndarray], kinds: Kinds) -> Columns:
     for name in named("text"):
         counts[name] = Counter(map(bytes.decode, plain(table[name]).numpy()))
         given = {value: rows for value, rows in counts[name].items() if value}
-        rare = [value for value, rows in given.items() if rows < FEWEST_ROWS_OF_A_VALUE]
+        rare = [value for value, rows in given.items() if rows < _FEWEST_ROWS_OF_A_VALUE]
         if sum(map(given.__getitem__, rare)) > sum(given.values()) / 2:
             if sum(" " in value for value in rare) > len(rare) / 2:
                 words[name] = _word_counts(counts.pop(name))
@@ -98,19 +101,19 @@ def commonest(counts: dict[Any, Counter[Any]]) -> list[tuple[Any, list[Any]]]:
     """For each column, its values among the commonest of all columns."""
     pairs = Counter({(key, v): n for key, own in counts.items() for v, n in own.items()})
     kept: dict[Any, list[Any]] = {}
-    for (key, value), rows in pairs.most_common(MOST_FLAGS):
-        if rows >= FEWEST_ROWS_OF_A_VALUE:
+    for (key, value), rows in pairs.most_common(_MOST_FLAGS):
+        if rows >= _FEWEST_ROWS_OF_A_VALUE:
             kept.setdefault(key, []).append(value)
     return list(kept.items())
 
 
 def _word_counts(texts: Counter[str]) -> Counter[str]:
-    """Keras's own layer counts, so that the words are those that it will find."""
-    vectorizer = keras.layers.TextVectorization(MOST_FLAGS, output_mode="count")
-    batches = tf.data.Dataset.from_tensor_slices(list(texts)).batch(1024)
-    vectorizer.adapt(batches)
-    rows = np.sum([np.count_nonzero(vectorizer(batch), axis=0) for batch in batches], axis=0)
-    return Counter(dict(zip(map(str, vectorizer.get_vocabulary()[1:]), rows[1:], strict=True)))
+    rows = spaced(tf.constant(list(texts))).numpy()
+    return Counter(word for row in rows for word in dict.fromkeys(row.decode().split()))
+
+
+def _is_plain(frame: Any) -> bool:
+    return all(dtype.kind in "biuf" for dtype in frame.dtypes)
 
 
 def _columns(frame: Any) -> dict[str, Any]:
@@ -173,9 +176,6 @@ def _word(name: str, value: Any) -> str:
     ):
         raise _unusable(name, "numbers, text, categories, booleans or dates", value)
     return str(value)
-
-
-_WORDY = ("Interval", "time", "UUID")
 
 
 def _numbers(name: str, column: Any) -> np.ndarray:

@@ -14,7 +14,7 @@ from sklearn import metrics
 
 import keras_eum as eum
 from keras_eum.layers._columns import day_numbers
-from keras_eum.sklearn import EUMClassifier
+from keras_eum.sklearn import EUMClassifier, _encoding, _frames
 
 SMALL = {"hidden_units": 16, "batch_size": 64, "max_epochs": 4, "learning_rate": 0.02}
 SMALL |= {"random_state": 0, "folds": 2}
@@ -42,8 +42,6 @@ def orders(rows=900, seed=0):
 
 def encoded(frame, new=None):
     """What the networks get, without training any."""
-    from keras_eum.sklearn import _encoding, _frames
-
     estimator = EUMClassifier("f1")
     _, encoders, x = estimator._encoded(frame)
     if new is not None:

@@ -17,7 +17,7 @@ def linear(columns=1):
 
 
 def members_of(fitted):
-    return [layer for layer in fitted.model.layers[0].layers if isinstance(layer, keras.Model)]
+    return [layer for layer in fitted.model.layers[0].layers if layer.name.startswith("member_")]
 
 
 @pytest.mark.parametrize("task", ["binary", "multiclass", "multilabel"])
