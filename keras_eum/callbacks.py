@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -23,6 +24,7 @@ __all__ = ["BestRule"]
 
 # Where the utility is flat, the gain in that of the probabilities which counts as better.
 _SOFT_GAIN = 1e-3
+_REMEDY = "Fill in any gaps in the inputs, or lower the learning rate."
 
 
 class BestRule(keras.callbacks.Callback):
@@ -95,9 +97,10 @@ class BestRule(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         try:
             problem = self._problem()
-        except _Diverged:
+        except _Diverged as error:
             if self.best_epoch is None:
                 raise
+            warnings.warn(f"{error} An earlier epoch's weights will be kept.", stacklevel=2)
             self.scores.append(np.nan)
         else:
             self._judge(problem)
@@ -138,6 +141,9 @@ class BestRule(keras.callbacks.Callback):
         return len(self.scores) - 1 - (self.best_epoch or 0)
 
     def _problem(self) -> Problem:
+        # The outputs need not show it: a ReLU can turn NaN into zero.
+        if not all(np.isfinite(weight.numpy()).all() for weight in self.model.trainable_weights):
+            raise _Diverged(f"Training has made the model's weights NaN or infinite. {_REMEDY}")
         parts = [self._read(batch) for batch in self._batches]
         return Problem(
             self._utility,
@@ -166,8 +172,7 @@ class BestRule(keras.callbacks.Callback):
             if np.isfinite(to_numpy(outputs).astype("float32")).all():
                 raise
             raise _Diverged(
-                "The model's outputs for `validation_data` hold NaN or infinity. Fill in any gaps "
-                "in the inputs, or lower the learning rate."
+                f"The model's outputs for the validation rows hold NaN or infinity. {_REMEDY}"
             ) from error
 
 

@@ -140,7 +140,9 @@ def fit(
         members = [networks.new_network(build_network, [], probe)]
         outputs = members[0](probe, training=False)
         logits = networks.gives_logits(members[0], outputs) if from_logits is None else from_logits
-        rows = read_rows(labels, outputs, task=task, from_logits=logits, name="network(x)")
+        _check_loss(loss, logits)
+        # Without weight, only the shapes are checked.
+        rows = read_rows(labels, outputs, np.zeros(labels.shape[0]), task=task, name="network(x)")
         objective = Objective(utility, rows.task, rows.num_labels, top_k)
         plan = _plan(known, objective, count, fraction, groups, validation_data, rng)
         for _ in plan[1:]:
@@ -171,6 +173,16 @@ def fit(
     )
     model = networks.chained(network, calibration, problem.checked(best_rule(problem)))
     return Fitted(model, probabilities, labels, held_out.rows, [one.scores for one in trained])
+
+
+def _check_loss(loss: Any, from_logits: bool) -> None:
+    """Keras's cross-entropies would clip logits, and learn next to nothing."""
+    is_entropy = "crossentropy" in str(getattr(loss, "__name__", loss)).lower()
+    if getattr(loss, "from_logits", from_logits and not is_entropy) != from_logits:
+        raise ValueError(
+            f"The network gives {'logits' if from_logits else 'probabilities'}, which `loss` does "
+            f"not take. Received: loss={loss!r}. Pass a loss object with from_logits={from_logits}."
+        )
 
 
 def _weighted_rows(name: str, x: Any, y: Any, sample_weight: Any, size: int) -> Batches:

@@ -16,6 +16,7 @@ from keras_eum._backend import on_tensorflow, tf, to_numpy
 from keras_eum._models import EUMModel
 from keras_eum._objective import Objective
 from keras_eum._predicting import Batches, Predictor
+from keras_eum._workflow.networks import layers_in
 from keras_eum.callbacks import BestRule
 from keras_eum.decisions._choice import rough_value
 from keras_eum.decisions._problem import Problem
@@ -161,7 +162,9 @@ class _Judge(BestRule):
 
 
 def _kinds(network: keras.Model) -> list[Any]:
-    return [(tuple(one.shape), one.dtype, one.trainable) for one in network.variables]
+    """The variables, and settings such as a dropout rate, which show in no prediction."""
+    settings = [v for one in layers_in(network) for v in vars(one).values() if type(v) is float]
+    return [*settings, *((tuple(one.shape), one.dtype, one.trainable) for one in network.variables)]
 
 
 def _values(variables: list[Any]) -> list[np.ndarray]:

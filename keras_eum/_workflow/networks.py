@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import keras
@@ -51,11 +53,26 @@ def gives_logits(network: keras.Model, outputs: Tensor) -> bool:
 
 def averaged(networks: list[keras.Model], probe: Any, task: Task, from_logits: bool) -> keras.Model:
     """The mean of the networks' probabilities, as logits if theirs are."""
-    inputs = like_inputs(networks[0], probe)
+    inputs, networks = like_inputs(networks[0], probe), _apart(networks)
     for number, network in enumerate(networks):
         network.name = f"member_{number}"
     outputs = [network(inputs) for network in networks]
     return keras.Model(inputs, _mean_of(outputs, task, from_logits)(outputs), name="network")
+
+
+def layers_in(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
+    inner = layer.layers if isinstance(layer, keras.Model) else []
+    return [layer, *(one for part in inner for one in layers_in(part))]
+
+
+def _apart(networks: list[keras.Model]) -> list[keras.Model]:
+    """Keras cannot load a layer that nested models share, such as an adapted `Normalization`."""
+    layers = [id(one) for network in networks for one in set(layers_in(network))]
+    if len(set(layers)) < len(layers):
+        # Networks that cannot be copied cannot be saved either.
+        with suppress(NotImplementedError, TypeError, ValueError):
+            return [copy.deepcopy(network) for network in networks]
+    return networks
 
 
 def _mean_of(outputs: list[Tensor], task: Task, from_logits: bool) -> keras.Model:
@@ -72,12 +89,25 @@ def _mean_of(outputs: list[Tensor], task: Task, from_logits: bool) -> keras.Mode
     return keras.Model(inputs, mean, name="mean_of_members")
 
 
+@keras.saving.register_keras_serializable(package="keras_eum")
+class SeveralInputs(keras.Sequential):
+    """A stock `Sequential` does not know such inputs, and casts them to float32."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.autocast = False
+
+    @property
+    def inputs(self) -> list[Any]:
+        return self.layers[0].inputs
+
+
 def chained(network: keras.Model, *layers: keras.layers.Layer) -> keras.Sequential:
     """Left to itself, a `Sequential` takes one input to be float32, and forgets its name."""
     inputs = like_inputs(network, None)
     if not keras.tree.is_nested(inputs):
         return keras.Sequential([inputs, network, *layers])
-    model = keras.Sequential([network, *layers])
+    model = SeveralInputs([network, *layers])
     model.built = True
     return model
 

@@ -76,7 +76,9 @@ class Columns(keras.layers.Layer):
 
 
 def plain(text: Tensor) -> Tensor:
-    return tf.strings.lower(tf.strings.strip(text), encoding="utf-8")
+    """Without what reading a file may change: case, padding and a code's leading zeros."""
+    text = tf.strings.lower(tf.strings.strip(text), encoding="utf-8")
+    return tf.strings.regex_replace(text, r"^0+(\d+)$", r"\1")
 
 
 def spaced(text: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 import re
 from typing import Any
 
@@ -24,6 +25,7 @@ def input_specs(model: Any, given: Any) -> Any:
     flat = tf.nest.flatten(found)
     if isinstance(found, dict) and len(found) == len(flat):
         names = [_allowed(key) for key in sorted(found)]
+        _check_distinct(sorted(found), names)
     else:
         fallbacks = ["inputs"] if len(flat) == 1 else [f"inputs_{i}" for i in range(len(flat))]
         names = [
@@ -49,7 +51,18 @@ def _allowed(name: str) -> str:
     """A name that TensorFlow takes for an input."""
     name = re.sub(r"[^\W\x00-\x7f]", lambda found: f"u{ord(found[0]):04x}", name)
     name = re.sub(r"[^\w./>-]", "_", name)
+    name = f"{name}_" if keyword.iskeyword(name) or name == "self" else name
     return name if re.match(r"[A-Za-z0-9.]", name) else f"x{name}"
+
+
+def _check_distinct(keys: list[str], names: list[str]) -> None:
+    seen: dict[str, str] = {}
+    for key, name in zip(keys, names, strict=True):
+        if (other := seen.setdefault(re.sub(r"\W", "_", name).lower(), key)) != key:
+            raise ValueError(
+                f"`model` has the inputs {other!r} and {key!r}, which differ only in letter case "
+                "or symbols, so TensorFlow cannot tell them apart. Rename one."
+            )
 
 
 def _is_chosen(name: str | None) -> bool:
@@ -65,8 +78,9 @@ def find_inputs(model: Any) -> Any:
         return None if width is None else tf.TensorSpec([None, width], tf.float32, name)
     if not isinstance(model, keras.Sequential):
         return getattr(model, "input", None)
-    own = getattr(model, "inputs", None)
-    if own and (_is_chosen(own[0].name) or not isinstance(model.layers[0], keras.Model)):
-        return own
     inner = find_inputs(model.layers[0]) if model.layers else None
-    return own if inner is None else inner
+    own = getattr(model, "inputs", None)
+    if own is None or isinstance(inner, dict) or len(own) > 1:
+        return inner
+    is_guess = isinstance(model.layers[0], keras.Model) and not _is_chosen(own[0].name)
+    return inner if is_guess and inner is not None else own

@@ -19,7 +19,7 @@ from sklearn.utils.validation import (
 )
 
 from keras_eum import _arguments
-from keras_eum._backend import to_numpy
+from keras_eum._backend import on_tensorflow, to_numpy
 from keras_eum._objective import Objective
 from keras_eum._rows.arrays import warn_if_misaligned
 from keras_eum._tasks import Task
@@ -239,7 +239,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
             sample_weight=sample_weight,
             seed=int(check_random_state(self.random_state).randint(2**31 - 1)),
             from_logits=self.model is None or self.from_logits,
-            jit_compile=len(y) >= _FEWEST_ROWS_FOR_XLA and keras.backend.backend() != "torch",
+            jit_compile=(on_tensorflow() and len(y) >= _FEWEST_ROWS_FOR_XLA) or "auto",
             **self._options(),
         )
         members, calibration, rule = fitted.model.layers

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -43,19 +44,20 @@ def behind(
     encoders: Sequence[Columns | Standardize], members: keras.Model, table: Any
 ) -> keras.Model:
     """One network from the raw rows."""
-    if not encoders:
-        return members
     if isinstance(table, dict):
         inputs = {name: _column_input(name, values) for name, values in table.items()}
     else:
-        inputs = keras.Input((table.shape[1],), dtype=encoders[0].dtype, name="features")
+        dtype = encoders[0].dtype if encoders else "float32"
+        inputs = keras.Input((table.shape[1],), dtype=dtype, name="features")
     # No layer may have a column's name.
     for layer in (*encoders, members):
         layer.name = f"keras_eum_{type(layer).__name__.lower()}"
     rows = inputs
     for layer in encoders:
         rows = layer(rows)
-    return keras.Model(inputs, members(rows), name="network")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "When providing `inputs` as a dict")  # for a slash
+        return keras.Model(inputs, members(rows), name="network")
 
 
 def _column_input(name: str, values: np.ndarray) -> Any:

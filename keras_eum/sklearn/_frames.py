@@ -15,7 +15,9 @@ from keras_eum.layers._columns import ISO_DATE, Columns, day_numbers, plain, spa
 # For each column: "number", "code", "date" or "text"; and a date's time zone.
 Kinds = dict[str, tuple[str, Any]]
 
-_GAPS = ("", "?", "-", "na", "n/a", "nan", "nat", "none", "null")
+_GAPS = ("", "?", "-", "na", "n/a", "nan", "nat", "none", "null", "missing", "unknown")
+_NUMBER_OR_DATE = r"[-+$€£]?[\d,.]+%?|\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([T ].*)?"
+_OFFSET = r".*:\d\d(\.\d+)? ?(Z|[-+]\d\d:?\d\d)"
 _NUMBERS = ("boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty")
 _DURATIONS, _DATES = ("timedelta64", "timedelta"), ("datetime64", "datetime", "date", "period")
 _WORDY = ("Interval", "time", "UUID")
@@ -141,6 +143,19 @@ def _kind(name: str, column: Any) -> str:
     if len(values) and values.str.fullmatch(ISO_DATE).all():
         return "date"
     if _parsed(values).isna().any():
+        if (
+            not is_category
+            and len(values) > 10
+            and values.str.fullmatch(_NUMBER_OR_DATE).mean() > 0.9
+        ):
+            odd = values[_parsed(values).isna() & ~values.str.fullmatch(ISO_DATE)]
+            example = (odd if len(odd) else values).iloc[0]
+            warnings.warn(
+                f"Column {name!r} of `X` looks like numbers or dates, but holds {example!r}, "
+                "so its values are taken as unordered categories. Convert it with "
+                "pandas.to_numeric or pandas.to_datetime, or give it the dtype 'category'.",
+                stacklevel=6,
+            )
         return "text"
     return "digits" if values.str.match(r"0\d").any() or is_category else "number"
 
@@ -168,7 +183,7 @@ def _text(name: str, column: Any) -> np.ndarray:
 
 def _word(name: str, value: Any) -> str:
     if isinstance(value, bytes):
-        return value.decode()
+        return value.decode(errors="replace")
     if isinstance(value, float) and value.is_integer():  # pandas makes 7.0 of 7 beside a gap
         return str(int(value))
     if isinstance(value, complex) or not (
@@ -199,8 +214,8 @@ def _numbers(name: str, column: Any) -> np.ndarray:
 
 def _dates(name: str, column: Any, zone: Any) -> np.ndarray:
     """The time on the clocks of `zone`, or as it is written."""
-    if zone is not None and getattr(column.dtype, "tz", None) is not None:
-        column = column.dt.tz_convert(zone)
+    import pandas as pd
+
     inferred = _inferred(column)
     if inferred in _DATES:
         column = column.dt.start_time if inferred == "period" else column
@@ -208,6 +223,9 @@ def _dates(name: str, column: Any, zone: Any) -> np.ndarray:
     text = _given(name, column).fillna("")
     if (wrong := text[~text.str.fullmatch(f"({ISO_DATE})?")]).size:
         raise _unusable(name, "dates, or text such as '2024-03-31'", wrong.iloc[0])
+    if zone is not None and (zoned := text.str.fullmatch(_OFFSET)).any():
+        moments = pd.to_datetime(text[zoned], utc=True, format="ISO8601")
+        text[zoned] = moments.dt.tz_convert(zone).astype(str)
     return text.to_numpy(object)
 
 

@@ -22,7 +22,7 @@ def builder(
     x: Any, y: np.ndarray, outputs: int, units: int, *, is_bag: bool
 ) -> Callable[[], keras.Model]:
     bins = None if is_bag else _earned_bins(x, y)
-    dropout = float(np.clip(20 / np.sqrt(len(y)), 0.1, 0.4))
+    dropout = float(np.clip(20 / np.sqrt(len(y)), 0.1, 0.5))
 
     def build() -> keras.Model:
         layers = [keras.Input((x.shape[1],), name="features")]

@@ -339,3 +339,18 @@ def test_an_export_refuses_the_state_of_another_goal(tmp_path):
         served(name, state=floor.get_state(), **inputs)
         with pytest.raises(tf.errors.InvalidArgumentError, match="another goal"):
             served(name, state=other.get_state(), **inputs)
+
+
+def test_names_that_tensorflow_refuses_are_changed_but_never_merged(tmp_path):
+    def export(*names):
+        inputs = {name: keras.Input((), name=name) for name in names}
+        model = keras.Model(inputs, keras.ops.stack(list(inputs.values()), axis=1))
+        eum.export_saved_model(model, tmp_path)
+        return tf.saved_model.load(tmp_path).signatures["serving_default"]
+
+    served = export("unit price", "class", "_id", "né")
+    given = {name: [float(i)] for i, name in enumerate(["unit_price", "class_", "x_id", "nu00e9"])}
+    assert served(**given)["probabilities"].numpy().tolist() == [[0, 1, 2, 3]]
+    for pair in (("price ($)", "price (%)"), ("Age", "age")):
+        with pytest.raises(ValueError, match="cannot tell them apart"):
+            export(*pair)

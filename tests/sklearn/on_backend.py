@@ -17,7 +17,10 @@ x = np.random.default_rng(0).normal(size=(1200, 2))
 for options, train, test in (
     ({}, orders(), orders(seed=1)),
     ({"folds": 1}, *((1.7e9 + part, part[:, 0] > 1) for part in np.split(x, 2))),
-    ({"folds": 1, "model": with_sigmoid}, *((part, part[:, 0] > 1) for part in np.split(x, 2))),
+    (
+        {"folds": 1, "model": with_sigmoid, "learning_rate": 0.1},
+        *((part, part[:, 0] > 1) for part in np.split(x, 2)),
+    ),
 ):
     fitted = EUMClassifier("f1", **SMALL | options).fit(*train)
     print(pickle.loads(pickle.dumps(fitted)).score(*test))

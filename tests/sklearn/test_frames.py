@@ -27,7 +27,7 @@ def orders(rows=900, seed=0):
     verbs = rng.choice(["REFUND,", "send", "keep", "wrap"], rows, p=[0.1, 0.3, 0.3, 0.3])
     frame = pd.DataFrame(
         {
-            "amount €/kg": np.where(rng.random(rows) < 0.1, np.nan, rng.lognormal(3, 1, rows)),
+            "amount €/kg": np.where(rng.random(rows) < 0.1, np.nan, 1.7e9 + rng.random(rows)),
             "shop name": rng.choice(["Zürich", "b", "c", None], rows, p=[0.1, 0.4, 0.4, 0.1]),
             "plan": pd.Categorical(rng.integers(0, 9, rows)),
             "is-new": rng.random(rows) < 0.1,
@@ -69,7 +69,8 @@ def test_a_raw_table_trains_pickles_and_exports_by_name(tmp_path):
     tensors = {name: tf.constant(values) for name, values in columns.items()}
     fitted.model_.save(tmp_path / "model.keras")
     model = keras.saving.load_model(tmp_path / "model.keras")
-    np.testing.assert_array_equal(model.predict(tensors, verbose=0)[:, 0], fitted.predict(new))
+    np.testing.assert_array_equal(model(tensors)[:, 0], fitted.predict(new))
+    np.testing.assert_allclose(type(model)(model.layers[:2])(tensors), p, atol=1e-5)
     eum.export_saved_model(model, tmp_path / "export")
     served = tf.saved_model.load(tmp_path / "export").signatures["serving_default"]
     np.testing.assert_allclose(served(**tensors)["probabilities"], p, atol=1e-5)
@@ -106,7 +107,22 @@ def test_another_time_zone_is_read_on_the_clocks_of_training():
     frame, _ = orders(50)
     frame["placed"] = frame.placed.dt.tz_localize("Asia/Tokyo")
     moved = frame.assign(placed=frame.placed.dt.tz_convert("UTC"))
-    np.testing.assert_array_equal(encoded(frame, moved), encoded(frame))
+    for new in (moved, moved.assign(placed=moved.placed.dt.strftime("%Y-%m-%dT%H:%M:%SZ"))):
+        np.testing.assert_array_equal(encoded(frame, new), encoded(frame))
+
+
+def test_a_code_is_known_without_its_leading_zeros():
+    frame = pd.DataFrame({"zip": ["02134", "10001"] * 5, "kind": ["a"] * 10})
+    np.testing.assert_array_equal(encoded(frame, frame.astype({"zip": int})), encoded(frame))
+
+
+@pytest.mark.parametrize(
+    ("values", "culprit"),
+    [([*map(str, range(19)), "old"], "old"), ([f"03/{d}/2024" for d in range(1, 21)], "03/1/2024")],
+)
+def test_numbers_and_dates_that_stay_text_warn(values, culprit):
+    with pytest.warns(UserWarning, match=f"Column 'a' .* holds '{culprit}'"):
+        encoded(pd.DataFrame({"a": 3 * values}))
 
 
 @given(st.datetimes(datetime.datetime(1600, 1, 1), datetime.datetime(2400, 1, 1)))
@@ -156,6 +172,7 @@ def test_ids_are_left_out_with_a_warning():
 def test_numbers_alone_keep_one_input_and_take_gaps_only_if_training_had_some(with_gaps, tmp_path):
     frame, _ = orders()
     frame = frame[["amount €/kg", "plan", "is-new"]]
+    frame = frame.assign(**{"amount €/kg": frame["amount €/kg"] % 1})
     y = (frame.plan == 4) | (frame["amount €/kg"].isna() & with_gaps)
     fitted = EUMClassifier("f1", **SMALL).fit(
         frame if with_gaps else frame.dropna(), y if with_gaps else y[frame.notna().all(axis=1)]

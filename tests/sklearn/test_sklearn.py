@@ -91,6 +91,7 @@ def test_sample_weights_move_the_probabilities():
     assert np.average(p, weights=w) == pytest.approx(np.average(y, weights=w), abs=0.03)
 
 
+@pytest.mark.slow
 def test_a_floor_and_a_model_that_ends_in_a_sigmoid():
     def with_sigmoid(features, outputs):
         return keras.Sequential([keras.Input((features,)), keras.layers.Dense(outputs, "sigmoid")])
@@ -99,6 +100,7 @@ def test_a_floor_and_a_model_that_ends_in_a_sigmoid():
     goal = eum.utilities.Constrained("precision", at_least={"recall": 0.9})
     fitted = EUMClassifier(goal, model=with_sigmoid, **SMALL).fit(x, y)
     assert not fitted.model_.layers[1].from_logits
+    assert fitted.model_.inputs[0].name == "features"
     assert metrics.recall_score(y, fitted.predict(x)) == pytest.approx(0.9, abs=0.03)
 
 
@@ -152,6 +154,7 @@ def test_probabilities_are_not_taken_for_logits():
         EUMClassifier("f1", model=flattened).fit(*table("binary"))
 
 
+@pytest.mark.slow
 def test_one_against_the_rest_keeps_each_members_rule():
     x, y = table("multilabel", 400)
     wrapper = OneVsRestClassifier(EUMClassifier("f2", model=linear, **SMALL)).fit(x, y[:, 2:])
@@ -164,6 +167,7 @@ def test_one_against_the_rest_keeps_each_members_rule():
     ("task", "options"),
     [("binary", {"pos_label": 0}), ("multiclass", {}), ("multilabel", {"top_k": 2})],
 )
+@pytest.mark.sweep
 def test_the_decision_function_gives_the_decisions(task, options):
     x, y = table(task, 300)
     fitted = EUMClassifier("f2_macro", model=linear, **options, **SMALL).fit(x, y)
@@ -208,6 +212,7 @@ def test_labels_of_an_average_are_the_classes_themselves():
 
 
 @pytest.mark.parametrize(("positives", "message"), [(2, "same rows train"), (9, "only 9 positive")])
+@pytest.mark.slow
 def test_too_few_positives_to_validate_on_warn(positives, message):
     x, _ = table("binary", 500)
     with pytest.warns(UserWarning, match=message):

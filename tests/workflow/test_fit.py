@@ -1,3 +1,5 @@
+import pickle
+
 import keras
 import numpy as np
 import pandas as pd
@@ -44,6 +46,7 @@ def test_it_averages_probabilities_and_tunes_on_rows_that_a_network_never_saw(ta
     np.testing.assert_array_equal(served(inputs=x)["decisions"], fitted.model(x))
 
 
+@pytest.mark.slow
 def test_networks_share_one_compiled_step_and_nothing_else(capsys):
     x, y = table("binary", 300)
     traces = []
@@ -170,6 +173,39 @@ def test_in_a_strategys_scope_it_equals_one_device(tmp_path):
     np.testing.assert_array_equal(served(inputs=x)["decisions"], alone.model(x))
 
 
+def test_a_gap_that_a_relu_hides_is_an_error():
+    x, y = table("binary", 300)
+    x[1, 0] = np.nan
+
+    def build():
+        return keras.Sequential([keras.layers.Dense(8, "relu"), keras.layers.Dense(1)])
+
+    with pytest.raises(ValueError, match="NaN"):
+        eum.fit("f1", build, x, y, **QUICK)
+
+
+@pytest.mark.slow
+def test_networks_may_share_a_frozen_layer_and_differ_in_dropout():
+    x, y = table("binary", 300)
+    shared, rates, trained_at = keras.layers.Normalization(), iter([0.1, 0.5]), set()
+    shared.adapt(x)
+
+    def build():
+        dropout = keras.layers.Dropout(next(rates))
+        call = dropout.call
+
+        def noting(x, training=False):
+            trained_at.add(training and dropout.rate)
+            return call(x, training)
+
+        dropout.call = noting
+        return keras.Sequential([keras.Input((5,)), shared, dropout, keras.layers.Dense(1)])
+
+    model = eum.fit("f1", build, x, y, folds=2, **QUICK).model
+    assert {0.1, 0.5} <= trained_at
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model))(x), model(x))
+
+
 def sharing():
     layer = keras.layers.Dense(1)
     return lambda: keras.Sequential([layer])
@@ -181,6 +217,9 @@ def sharing():
         (lambda: {"build_network": linear()}, "must be a function"),
         (lambda: {"build_network": lambda: None}, "must return a Keras model"),
         (lambda: {"build_network": sharing()}, "share the trainable weight"),
+        (lambda: {"loss": "binary_crossentropy"}, "from_logits=True"),
+        (lambda: {"loss": eum.losses.UtilityLoss("f1")}, "from_logits=True"),
+        (lambda: {"y": np.arange(200) % 2 + 1}, "`y` must hold 0 or 1"),
         (lambda: {"folds": 0}, "folds=0"),
         (lambda: {"folds": 5, "groups": np.arange(200) % 3}, "3 groups"),
         (lambda: {"groups": [1, 2]}, "`groups` has shape"),
