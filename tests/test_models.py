@@ -100,6 +100,7 @@ def test_running_counts_set_the_prices():
 
 
 @pytest.mark.parametrize("suffix", [".keras", ".weights.h5"])
+@pytest.mark.sweep
 def test_a_reloaded_model_trains_on_as_the_original_does(suffix, tmp_path):
     x, y = table("binary")
     model = compiled(count_momentum=0.9)

@@ -18,6 +18,7 @@ def test_micro_ofo_equals_a_plain_loop():
 
 
 @pytest.mark.parametrize("kind", [OFO, Greedy, OnlineFrankWolfe])
+@pytest.mark.sweep
 def test_they_share_ommas_protocol(kind, tmp_path):
     p, y = stream("multilabel", 80)
     layer = kind("f1_macro", task="multilabel")
@@ -41,6 +42,7 @@ def test_they_share_ommas_protocol(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", [Greedy, OnlineFrankWolfe])
 @pytest.mark.parametrize("labelled", [True, False])
+@pytest.mark.sweep
 def test_they_come_near_omma_with_labels_and_without(kind, labelled):
     p, y = stream("multilabel", 3000, 10)
     layer, omma = (one("recall_macro", task="multilabel", top_k=2) for one in (kind, OMMA))

@@ -69,6 +69,7 @@ def test_a_class_is_used_up_before_a_row_repeats():
 
 
 @pytest.mark.parametrize("balance", [0, 0.5, 1])
+@pytest.mark.sweep
 def test_multilabel_weights_are_unbiased_for_every_row(balance, rng):
     y = rare_labels(rng)
     dataset = stratified_batches(
@@ -160,6 +161,7 @@ def test_own_weights_multiply_the_samplers(shape, rng):
 
 
 @pytest.mark.parametrize("make", [stratified_batches, stream_of])
+@pytest.mark.sweep
 def test_workers_take_disjoint_parts_of_one_batch_without_a_seed(make, monkeypatch):
     monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": {"worker": ["a:1", "b:1"]}}))
     x, y = classes_of([900, 100])
@@ -206,6 +208,7 @@ def records(folder, x, y):
 
 
 @pytest.mark.parametrize("source", ["counted", "given", "per class"])
+@pytest.mark.sweep
 def test_a_class_sorted_stream_is_stratified_and_weighted(source, tmp_path):
     x, y = classes_of([1600, 0, 100, 4])
     dataset = records(tmp_path, x, y)
@@ -351,6 +354,7 @@ def test_columns_that_can_survive_do():
 
 @pytest.mark.parametrize("make", [stratified_batches, stream_of])
 @pytest.mark.parametrize("key", ["fraud", 1])
+@pytest.mark.sweep
 def test_several_heads_are_sampled_by_one(make, key):
     x, y = classes_of([90, 10])
     heads = {"amount": x / 2, "fraud": y} if key == "fraud" else (x / 2, y)
@@ -364,6 +368,7 @@ def test_several_heads_are_sampled_by_one(make, key):
 
 @pytest.mark.parametrize("make", [stratified_batches, stream_of])
 @pytest.mark.parametrize("task", ["binary", "multiclass", "multilabel"])
+@pytest.mark.sweep
 def test_soft_labels_are_sampled_as_the_nearest_hard_ones(make, task):
     x, y = classes_of([90, 10])
     hard = (y if task == "binary" else np.eye(2)[y]).astype("float32")

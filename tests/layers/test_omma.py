@@ -49,6 +49,7 @@ def test_the_authors_decisions(name, shared):
 
 @pytest.mark.parametrize(("top_k", "half_life"), [(None, None), (2, None), (None, 30)])
 @pytest.mark.parametrize("utility", ["f1_macro", own_f1])
+@pytest.mark.sweep
 def test_a_plain_loop_agrees(top_k, half_life, utility):
     p, y = stream("multilabel", 5000)
     decay = 0.5 ** (1 / half_life) if half_life else 1
@@ -167,6 +168,7 @@ def test_replay_keeps_unobserved_labels_pending(rng):
 
 
 @pytest.mark.parametrize("options", [{}, {"half_life": 3}])
+@pytest.mark.sweep
 def test_no_sequence_of_calls_makes_a_count_negative(options):
     omma = OMMA("f1_macro", task="multilabel", num_labels=4, **options)
 
@@ -390,6 +392,7 @@ CAP = eum.utilities.Constrained("recall", at_most={"positive_rate": 0.02})
 
 
 @pytest.mark.parametrize("half_life", [None, 300])
+@pytest.mark.sweep
 def test_a_state_belongs_to_its_bounds(half_life):
     p, y = stream("binary", 2000)
     floor, cap, same = (OMMA(goal, half_life=half_life) for goal in (FLOOR, CAP, FLOOR))

@@ -111,6 +111,7 @@ def test_an_ignored_class_changes_nothing(task, utility, ignored):
 @pytest.mark.parametrize(("task", "utility"), TASK_UTILITIES)
 @pytest.mark.parametrize("gradient", ["log", "exact"])
 @given(seed=st.integers(0, 1000))
+@pytest.mark.sweep
 def test_integer_weights_equal_repeated_rows(task, utility, gradient, seed):
     p, y = stream(task, 12, seed=seed)
     times = np.append(1, np.random.default_rng(seed).integers(0, 4, 11))
@@ -239,6 +240,7 @@ def soft_and_hard(task, rng):
 
 
 @pytest.mark.parametrize(("task", "utility"), [*TASK_UTILITIES, ("multiclass", money)])
+@pytest.mark.sweep
 def test_a_soft_row_counts_as_its_weighted_hard_rows(task, utility, rng):
     soft, hard = soft_and_hard(task, rng)
     expected = score(utility, *hard, task=task)
@@ -309,6 +311,7 @@ def test_channels_first_is_never_read_as_channels_last(rng):
 
 
 @pytest.mark.parametrize(("task", "utility"), TASK_UTILITIES)
+@pytest.mark.sweep
 def test_where_nothing_can_raise_a_bad_row_spoils_only_itself(task, utility):
     p, y = stream(task, 40)
     calibration, omma = eum.layers.Calibration(task=task), eum.layers.OMMA(utility, task=task)

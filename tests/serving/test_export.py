@@ -220,6 +220,7 @@ def test_a_model_without_omma_has_one_signature(tmp_path):
 
 
 @pytest.mark.parametrize("stateful", [False, True])
+@pytest.mark.sweep
 def test_stock_export(stateful, tmp_path):
     model, _, x, _ = pipeline("binary", stateful=stateful)
     model.export(str(tmp_path), verbose=False)
@@ -320,6 +321,7 @@ def test_the_check_of_features_can_be_turned_off(tmp_path):
 
 
 @pytest.mark.parametrize("task", ["binary", "multiclass"])
+@pytest.mark.sweep
 def test_tied_rows_get_the_decisions_of_one_row_at_a_time(task, tmp_path):
     p, _ = stream(task, 5000)
     p[2500:4500] = p[0]
