@@ -147,7 +147,8 @@ def test_a_state_with_bounds_keeps_its_counts_and_its_rule_and_is_then_steered(f
         decisions=stored["decided"],
         receipt=stored["receipt"],
     )
-    assert np.mean(omma.decide(stored["p"]) == stored["decisions"]) >= 0.9
+    steered = np.load(folder.parent / "0.2.0" / "steered" / "expected.npz")
+    np.testing.assert_array_equal(omma.decide(stored["p"]), steered["decisions"])
     np.testing.assert_array_equal(*(counts_in(one.get_state(), 1)[0] for one in (omma, released)))
     released.set_state(eum.merge_states(stored["state"], [omma.get_state()]))
     assert released.thresholds() == pytest.approx(omma.thresholds())

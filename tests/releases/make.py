@@ -12,7 +12,7 @@ import numpy as np
 import keras_eum as eum
 from keras_eum.sklearn import EUMClassifier, make_scorer
 from keras_eum.utilities._lookup import NAMED
-from tests.releases import since_0_2, surface
+from tests.releases import since_0_2, smaller_kinds, surface
 from tests.support import money, network, own_f1, stream, table
 
 GOAL = eum.utilities.Constrained(
@@ -155,7 +155,7 @@ def matrix_h_mean(c):
 
 
 PARTS = (pipeline, estimators, utilities, layers, running_counts, states, signatures)
-PARTS += since_0_2.PARTS
+PARTS += since_0_2.PARTS + smaller_kinds.PARTS
 
 
 def main(root, names):
