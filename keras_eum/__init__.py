@@ -7,6 +7,7 @@ from keras_eum import callbacks, data, decisions, distribute, layers, losses, me
 from keras_eum._models import EUMModel
 from keras_eum._online.merging import merge_states
 from keras_eum._report import report
+from keras_eum._tables import model as _table_model  # noqa: F401 (so that saved models load)
 from keras_eum._workflow.fit import fit
 from keras_eum.serving._export import export_saved_model
 

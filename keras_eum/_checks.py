@@ -45,7 +45,8 @@ class Check(NamedTuple):
         return ops.where(-low > high, low, high)
 
     def error(self, culprit: float) -> ValueError:
-        return ValueError(f"{self.problem}. Received: {culprit:.7g}. {self.remedy}")
+        received = "nan, a missing value" if np.isnan(culprit) else f"{culprit:.7g}"
+        return ValueError(f"{self.problem}. Received: {received}. {self.remedy}")
 
 
 class _Unraised(NamedTuple):

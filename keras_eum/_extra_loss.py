@@ -10,6 +10,7 @@ from keras import ops
 
 from keras_eum._backend import Tensor, dtype_of
 from keras_eum._checks import require
+from keras_eum._keras_private import settings_of
 from keras_eum._rows.labelled import Rows
 
 # Means over the columns, so that each entry can stand as a row with a weight of its own.
@@ -30,10 +31,7 @@ def read(given: Any, **shared: Any) -> Any:
         return None
     is_config = isinstance(given, dict)
     loss = keras.saving.deserialize_keras_object(given) if is_config else keras.losses.get(given)
-    if isinstance(loss, keras.losses.Loss):
-        own = loss.get_config() if _is_stock(loss) else vars(loss)
-    else:
-        own = {name: one.default for name, one in inspect.signature(loss).parameters.items()}
+    own = settings_of(loss)
     for name, value in shared.items():
         if own.get(name) not in (None, value):
             raise ValueError(

@@ -20,7 +20,7 @@ from keras_eum.utilities._constrained import Limit
 
 _ROW_COUNTS = ("rows", "awaiting_labels")
 _OTHER_KEYS = ("confidence", *_ROW_COUNTS, "recent", "notes")
-_FLAGS = ("exact", "met", "holds")
+_FLAGS = ("exact", "met", "holds", "holds_at_these_weights")
 _SETTINGS = ("exact", "at_least", "at_most")
 _VERDICTS = {
     (True, True): "holds",
@@ -55,6 +55,15 @@ class Quantity(NamedTuple):
         doubtful = ops.where(is_open, math.nan * one, 0 * one)
         found["met"] = ops.where(is_met, one, 0 * one)
         return {**found, "holds": ops.where(self.is_within(low, high), one, doubtful)}
+
+
+def at_these_weights(figures: dict[str, Tensor]) -> dict[str, Tensor]:
+    """No sample rules out a rare row that outweighs it, so a bound holds only without one."""
+    found = {**figures, "exact": 0.0}
+    if "holds" in figures:
+        found["holds_at_these_weights"] = figures["holds"]
+        found["holds"] = math.nan if figures["holds"] == 1 else figures["holds"]
+    return found
 
 
 def unknown_unless(is_known: Tensor, figures: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -144,4 +153,6 @@ def _lines(entries: Mapping[str, Any]) -> Iterator[list[str]]:
             for key in ("value", "low", "high")
         )
         verdict = _VERDICTS[one["met"], one["holds"]] if bound else ""
+        if one.get("holds_at_these_weights"):
+            verdict = "met here, and certain only if no heavier rows exist"
         yield [name, value, f"{low} to {high}{'' if one['exact'] else ' ~'}", bound, verdict]

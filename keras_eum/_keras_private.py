@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import keras
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.random import seed_generator
+from keras.src.trainers.compile_utils import CompileMetrics
 
 from keras_eum._backend import Tensor, on_tensorflow, plain_variables, replica_count, tf
+
+_seeds: ContextVar[Any] = ContextVar("layer_seeds", default=random)
 
 
 def mask_of(outputs: Tensor) -> Tensor | None:
@@ -52,6 +61,74 @@ def logged_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight: 
     rows = tf.shape(next(part for part in keras.tree.flatten(x) if part is not None))[0]
     model._loss_tracker.update_state(loss * replica_count(), sample_weight=rows)
     return loss
+
+
+def settings_of(loss: Any) -> dict[str, Any]:
+    """The options of a loss, by name: of an object, a function or a `partial`, alone or listed."""
+    parts = [part for part in keras.tree.flatten(loss) if part is not None]
+    if len(parts) != 1:
+        return {}
+    loss = keras.losses.get(parts[0])
+    if isinstance(loss, keras.losses.Loss):
+        inner = settings_of(loss.fn) if hasattr(loss, "fn") else {}
+        return {**inner, **vars(loss), **getattr(loss, "_fn_kwargs", {})}
+    parameters = inspect.signature(loss).parameters
+    return {name: one.default for name, one in parameters.items() if one.default is not one.empty}
+
+
+def running_fit() -> dict[str, Any]:
+    """The arguments of the `fit` or `train_on_batch` that has called us, outside its validation."""
+    model = keras.Model
+    return _locals_of(model.fit, model.train_on_batch, model.evaluate, model.test_on_batch)
+
+
+def running_callbacks() -> list[keras.callbacks.Callback]:
+    """In `on_train_begin`, all that training calls."""
+    found = _locals_of(keras.callbacks.CallbackList.on_train_begin)
+    return found["self"].callbacks if found else []
+
+
+def enclosing_loss() -> dict[str, Any]:
+    """The arguments of the loss whose function has called us. Keras weighs only its result."""
+    return _locals_of(keras.losses.Loss.__call__)
+
+
+def withheld_weights() -> Tensor | None:
+    """The batch's weights for a metric in `metrics=`, which Keras gives only to weighted ones."""
+    found = _locals_of(CompileMetrics.update_state)
+    if found.get("sample_weight") is None:
+        return None
+    owner = found["self"]
+    outputs = [i for i, one in enumerate(owner._flat_metrics) if one is found["m"]]
+    if not outputs:
+        return None
+    weights = owner._flatten_y(found["sample_weight"])
+    return weights[outputs[0] if len(weights) == len(found["y_true"]) else 0]
+
+
+def _locals_of(*functions: Any) -> dict[str, Any]:
+    """Of the innermost running call of any of these, or nothing."""
+    codes = [inspect.unwrap(function).__code__ for function in functions]
+    frame = inspect.currentframe()
+    while frame is not None and not any(frame.f_code is code for code in codes):
+        frame = frame.f_back
+    return {} if frame is None else dict(frame.f_locals)
+
+
+class _SeedsOfThisThread:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_seeds.get(), name)
+
+
+@contextmanager
+def seeded_layers(seed: int) -> Iterator[None]:
+    """Keras draws each unseeded layer's seed from `random`, which all threads share."""
+    seed_generator.python_random = _SeedsOfThisThread()
+    token = _seeds.set(random.Random(seed))
+    try:
+        yield
+    finally:
+        _seeds.reset(token)
 
 
 class BuildsFromOneReplica(keras.Model):

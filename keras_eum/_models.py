@@ -10,7 +10,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_eum import _arguments, _backend, _keras_private, _surrogates
+from keras_eum import _arguments, _backend, _keras_private, _surrogates, _weights
 from keras_eum._backend import Tensor, tf
 from keras_eum._checks import unraised_checks
 from keras_eum._confusion import Counts
@@ -18,7 +18,6 @@ from keras_eum._keras_private import BuildsFromOneReplica
 from keras_eum._refusals import Refusals
 from keras_eum._warn import warn
 from keras_eum.losses import UtilityLoss
-from keras_eum.metrics import UtilityScore
 
 
 class _RunningCounts(keras.layers.Layer):
@@ -65,8 +64,7 @@ class _RunningCounts(keras.layers.Layer):
 class EUMModel(BuildsFromOneReplica):
     """Trains a network as the EUM paper does, with weight decay inside the objective.
 
-    It also moves each `UtilityScore` from `metrics` to `weighted_metrics`, and under a
-    `tf.distribute` strategy makes `steps_per_execution` and uneven batches work.
+    Under a `tf.distribute` strategy, it also makes `steps_per_execution` and uneven batches work.
 
     Bad labels raise. Under XLA, which cannot, their batch changes neither the weights nor
     the optimizer, and `fit` then ends with the same error.
@@ -141,7 +139,7 @@ class EUMModel(BuildsFromOneReplica):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        """As `keras.Model.compile`, with each `UtilityScore` given the sample weights."""
+        """As `keras.Model.compile`."""
         optimizer = keras.optimizers.get(optimizer)
         decay = getattr(getattr(optimizer, "inner_optimizer", optimizer), "weight_decay", None)
         if decay and self.weight_decay:
@@ -155,7 +153,6 @@ class EUMModel(BuildsFromOneReplica):
                 f"`count_momentum` needs one UtilityLoss. Received: loss={loss!r}. Pass one, "
                 "or drop `count_momentum`."
             )
-        metrics, weighted_metrics = _route(metrics, weighted_metrics)
         super().compile(optimizer, loss, loss_weights, metrics, weighted_metrics, *args, **kwargs)
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
@@ -168,6 +165,11 @@ class EUMModel(BuildsFromOneReplica):
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.fit`."""
         given = inspect.signature(keras.Model.fit).bind(self, *args, **kwargs).arguments
+        # The loss refuses it too, but only as it is traced, which it may have been before.
+        if any(
+            isinstance(one, UtilityLoss) for one in keras.tree.flatten(getattr(self, "loss", None))
+        ):
+            _weights.refuse_class_weight(given.get("class_weight"))
         callbacks = given.pop("callbacks", None)
         if isinstance(callbacks, keras.callbacks.CallbackList):
             self._refusals.set_model(self)
@@ -291,35 +293,3 @@ class EUMModel(BuildsFromOneReplica):
 def _copies(variables: list[Any]) -> list[tuple[Any, Tensor]]:
     """What to put back after a bad batch. Outside XLA, its error comes before any update."""
     return [(one, tf.identity(one.value)) for one in variables] if _backend.in_xla() else []
-
-
-def _route(metrics: Any, weighted: Any) -> tuple[Any, Any]:
-    """Moves each `UtilityScore` of `metrics` to `weighted`, keeping outputs apart."""
-    if not any(isinstance(metric, UtilityScore) for metric in keras.tree.flatten(metrics)):
-        return metrics, weighted
-    if isinstance(metrics, dict) and isinstance(weighted, dict | None):
-        weighted = weighted or {}
-        pairs = {
-            key: _route(metrics.get(key), weighted.get(key)) for key in {**metrics, **weighted}
-        }
-        kept, moved = ({k: pair[i] for k, pair in pairs.items() if pair[i]} for i in (0, 1))
-        return kept or None, moved
-    plain, weighted = _as_list(metrics), _as_list(weighted)
-    if all(isinstance(entry, list | tuple) for entry in plain + weighted):
-        routed = [
-            _route(*pair) for pair in zip(plain, weighted or [None] * len(plain), strict=True)
-        ]
-        return [kept or [] for kept, _ in routed], [moved or [] for _, moved in routed]
-    if any(isinstance(entry, list | tuple | dict) for entry in plain + weighted):
-        raise ValueError(
-            f"`metrics` and `weighted_metrics` differ in structure. Received: {metrics} and "
-            f"{weighted}. Put each UtilityScore in `weighted_metrics` yourself."
-        )
-    scores = [metric for metric in plain if isinstance(metric, UtilityScore)]
-    return [metric for metric in plain if metric not in scores] or None, weighted + scores
-
-
-def _as_list(metrics: Any) -> list[Any]:
-    if isinstance(metrics, list | tuple):
-        return list(metrics)
-    return [] if metrics is None else [metrics]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_eum import _backend
+from keras_eum import _arguments, _backend
 from keras_eum._backend import Tensor, is_array
 from keras_eum._confusion import (
     Counts,
@@ -92,6 +92,7 @@ class Objective:
         top_k: int | None = None,
         views: tuple[View, ...] = (),
     ) -> None:
+        _arguments.integer("num_labels", num_labels, most=_arguments.MOST_LABELS)
         self.utility = self._formula = utility if views else without_context(utility)
         self.task, self.num_labels, self.top_k, self.views = task, num_labels, top_k, views
         # The columns of the counts, and the one that a part of a weighted goal reads.
@@ -104,6 +105,12 @@ class Objective:
         self.budget = budget_of(task, num_labels, top_k)
         utility._check(task, num_labels, top_k)
         self.full_matrix = task == "multiclass" and utility._needs_matrix(num_labels)
+        if self.full_matrix and num_labels > _arguments.MOST_CLASSES:
+            raise utility._undefined(
+                f"{num_labels:,} classes",
+                f"The full matrix is limited to {_arguments.MOST_CLASSES:,}: write the utility "
+                "with `tp`, `fp`, `fn` and `tn`.",
+            )
         if self.full_matrix and self.budget != 1:
             raise utility._undefined(
                 f"top_k={top_k}", "The full matrix needs one class a row: drop `top_k`."

@@ -13,7 +13,8 @@ from scipy import sparse
 
 from keras_eum import _keras_private
 from keras_eum._backend import Tensor, on_host, on_tensorflow, tf
-from keras_eum._rows.arrays import as_numeric_array, warn_if_misaligned
+from keras_eum._rows.arrays import as_numeric_array
+from keras_eum._rows.pairing import check_paired, column_names, in_column_order
 from keras_eum._tasks import Task
 from keras_eum.data import stratified_batches
 from keras_eum.data._tables import Lookup, lookup, uncopied
@@ -55,7 +56,8 @@ class Batches:
 
     @classmethod
     def of(cls, name: str, x: Any, y: Any, sample_weight: Any, size: int) -> Batches:
-        warn_if_misaligned(x=x, y=y, sample_weight=sample_weight)
+        check_paired(x=x, y=y, sample_weight=sample_weight)
+        sample_weight = in_column_order("sample_weight", sample_weight, column_names(y))
         y = y.tocsr() if sparse.issparse(y) else np.atleast_1d(as_numeric_array("y", y))
         rows = np.arange(y.shape[0])
         weights = np.ones(len(rows)) if sample_weight is None else sample_weight

@@ -8,11 +8,12 @@ import numpy as np
 
 from keras_eum import _arguments, utilities
 from keras_eum._evidence import Rate, are_lopsided, reads_flagged_rows_only
-from keras_eum._figures import Report, quantities, unknown_unless
+from keras_eum._figures import Report, at_these_weights, quantities, unknown_unless
 from keras_eum._objective import Objective, views_of
-from keras_eum._rows.arrays import as_host_array, warn_if_misaligned
+from keras_eum._rows.arrays import as_host_array
 from keras_eum._rows.context import names_in, picked
 from keras_eum._rows.held_out import read_decided_rows
+from keras_eum._rows.pairing import check_paired
 from keras_eum._samples import Sample
 from keras_eum._tasks import Task
 from keras_eum.utilities._lookup import UtilityLike
@@ -20,6 +21,14 @@ from keras_eum.utilities._lookup import UtilityLike
 _LOPSIDED = (
     "Flagged and other rows were ignored at different rates, so only precision is known. Label a "
     "random sample of the rows. If the ignored ones are not of the population, drop them first."
+)
+_TUNED_HERE = (
+    "These rows also stopped the training and tuned the rule, so the figures are optimistic. "
+    "confidence=0.95 keeps rows apart."
+)
+_WEIGHTED = (
+    "Weighted figures assume that new rows are no heavier than these. No sample rules out a rare "
+    "row of far greater weight."
 )
 
 
@@ -29,7 +38,7 @@ def report(
     decisions: Any,
     *,
     task: Task | None = None,
-    confidence: float = 0.95,
+    confidence: float = _arguments.CONFIDENCE,
     sample_weight: Any = None,
     ignore_class: int | None = None,
     groups: Any = None,
@@ -58,6 +67,8 @@ def report(
         confidence: How often an interval covers the truth. A bound holds, or is missed, if a
             one-sided test at this level says so.
         sample_weight: A weight for each row, or for each label. A weighted row is still one row.
+            No sample rules out rare, much heavier rows, so a bound is never said simply to hold.
+            Booleans only leave rows out.
         ignore_class: A label value to leave out. If that depends on the decision in a binary task,
             as where only flagged rows have labels, all but precision is unknown.
         groups: An id for each row, such as its customer's, where rows are not independent. The
@@ -68,18 +79,26 @@ def report(
     goal = utilities.get(utility)
     views = views_of(goal)
     context = picked("context", context, names_in(views))
-    warn_if_misaligned(y_true=y_true, sample_weight=sample_weight, groups=groups, context=context)
+    beside = {"sample_weight": sample_weight, "groups": groups, "context": context}
+    check_paired(y_true=y_true, decisions=decisions, **beside)
     rows = read_decided_rows(y_true, decisions, sample_weight, task, ignore_class, groups, context)
     chosen = int(rows.outputs.sum(axis=1).max())
     top_k = chosen if rows.task == "multiclass" and chosen > 1 else None
     objective = Objective(goal, rows.task, rows.labels.shape[1], top_k, views)
     sample = Sample(rows.labels, rows.weights, rows.units, rows.in_views(views))
     sample.check_views(objective)
-    if ignore_class is not None and _are_ignored_unevenly(
+    lopsided = ignore_class is not None and _are_ignored_unevenly(
         y_true, decisions, ignore_class, rows.task
-    ):
-        return report_on(sample, objective, rows.outputs, confidence, _LOPSIDED, lopsided=True)
-    return report_on(sample, objective, rows.outputs, confidence)
+    )
+    weighted = has_weights(sample_weight)
+    return report_on(
+        sample, objective, rows.outputs, confidence, weighted=weighted, lopsided=lopsided
+    )
+
+
+def has_weights(sample_weight: Any) -> bool:
+    """Even if all are equal here, others need not be."""
+    return sample_weight is not None and as_host_array("sample_weight", sample_weight).dtype != bool
 
 
 def _are_ignored_unevenly(y_true: Any, decisions: Any, ignore_class: int, task: Task) -> bool:
@@ -99,15 +118,24 @@ def report_on(
     objective: Objective,
     decisions: np.ndarray,
     confidence: float,
-    *notes: str,
+    *,
+    weighted: bool,
     lopsided: bool = False,
+    tuned_here: bool = False,
 ) -> Report:
+    notes = [_LOPSIDED] * lopsided + [_TUNED_HERE] * tuned_here
     figures: dict[str, Any] = {"confidence": confidence, "rows": len(decisions)}
     for name, quantity in quantities(objective).items():
         estimate = sample.estimate(quantity.objective, decisions)
         is_known = np.array(not lopsided or reads_flagged_rows_only(quantity.objective))
-        found = quantity.figures(estimate, confidence, isinstance(estimate, Rate))
+        found = quantity.figures(
+            estimate, confidence, isinstance(estimate, Rate) and not tuned_here
+        )
+        if weighted or quantity.objective.view in sample.amount_views:
+            found = at_these_weights(found)
         figures[name] = unknown_unless(is_known, found)
     if not lopsided and np.ptp(decisions) == 0 and decisions.any():
-        notes += ("Every row is flagged. If unflagged rows were left out, recall is unknown.",)
-    return Report(figures, list(notes))
+        notes.append("Every row is flagged. If unflagged rows were left out, recall is unknown.")
+    if weighted or sample.amount_views:
+        notes.append(_WEIGHTED)
+    return Report(figures, notes)

@@ -28,6 +28,10 @@ class Sample:
         self.labels, self.weights = labels, weights
         columns = () if views is None else views.T[1:, :, None]
         self._views = [self, *(Sample(labels, weights * column, units) for column in columns)]
+        # A group's weight is 0 or 1, but an amount has no known ceiling.
+        self.amount_views = {
+            1 + j for j, one in enumerate(columns) if not np.isin(one, (0, 1)).all()
+        }
         self.units = np.unique(units, return_inverse=True)[1]
         self.num_units = int(self.units.max()) + 1
         used = weights[weights > 0]

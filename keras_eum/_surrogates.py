@@ -44,21 +44,30 @@ def exact(counts: Counts, prices: Counts) -> Tensor:
     return -sum(ops.sum(price * part) for price, part in zip(prices, counts, strict=True))
 
 
-def log(rows: Rows, prices: Counts, log_p: Tensor, log_not_p: Tensor | None) -> Tensor:
-    """Cross-entropy with the prices as costs."""
+def log(
+    rows: Rows, prices: Counts, log_p: Tensor, log_not_p: Tensor | None, smoothing: float
+) -> Tensor:
+    """Cross-entropy with the prices as costs.
+
+    Smoothing spreads a part of a row's own cost over all outcomes, so the best one stays the best.
+    """
     labels = rows.labels
+    logs: list[Tensor] = [log_p, log_not_p] if rows.task != "multiclass" else [log_p]
+    if smoothing:
+        even = sum(logs) / 2 if len(logs) == 2 else ops.mean(log_p, axis=-1, keepdims=True)
+        logs = [(1 - smoothing) * one + smoothing * even for one in logs]
     if len(prices) == 1:
         costs = prices[0] - ops.min(prices[0], axis=-1, keepdims=True)
-        return -ops.sum(rows.weights * ops.matmul(labels, costs) * log_p)
+        return -ops.sum(rows.weights * ops.matmul(labels, costs) * logs[0])
     tp, fp, fn, tn = prices
     hit, reject = tp - fn, tn - fp
     # Each form is linear in the labels, so a soft row counts as its weighted hard rows.
     if rows.task != "multiclass":
         toward_one = labels * ops.relu(hit) + (1 - labels) * ops.relu(-reject)
         toward_zero = labels * ops.relu(-hit) + (1 - labels) * ops.relu(reject)
-        return -ops.sum(rows.weights * (toward_one * log_p + toward_zero * log_not_p))
+        return -ops.sum(rows.weights * (toward_one * logs[0] + toward_zero * logs[1]))
     costs = ops.relu(hit + _mean_over_other_classes(reject, ops.stop_gradient(log_p)))
-    return -ops.sum(rows.weights * costs * labels * log_p)
+    return -ops.sum(rows.weights * costs * labels * logs[0])
 
 
 def _mean_over_other_classes(values: Tensor, log_p: Tensor) -> Tensor:

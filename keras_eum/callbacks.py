@@ -8,15 +8,20 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_eum import _arguments, utilities
+from keras_eum import _arguments, _keras_private, utilities
 from keras_eum._backend import to_numpy
+from keras_eum._halves import Halves
 from keras_eum._objective import Objective
 from keras_eum._predicting import Batches, Predictor, for_keras
 from keras_eum._rows.labelled import Rows, read_rows
+from keras_eum._rows.pairing import check_paired, column_names, in_column_order
+from keras_eum._rows.usable import check_both_kinds
 from keras_eum._tasks import Task, check_task
 from keras_eum._warn import warn
+from keras_eum.decisions._certify import certified_rule, check_enough_rows, confidence_for
 from keras_eum.decisions._choice import best_rule
 from keras_eum.decisions._problem import Problem
+from keras_eum.decisions._tuner import SHRINKAGE
 from keras_eum.layers import DecisionRule
 from keras_eum.utilities._lookup import UtilityLike
 
@@ -32,7 +37,8 @@ class BestRule(keras.callbacks.Callback):
 
     The score is logged as `val_<utility>_tuned`. To monitor it with `ModelCheckpoint` or
     `EarlyStopping`, list this callback before them and give them `mode="max"`. It is a little
-    optimistic, since these rows choose both the rule and the epoch.
+    optimistic, since these rows choose both the rule and the epoch. If the optimizer keeps an
+    average of the weights (`use_ema`), that is what is judged and kept.
 
     >>> x, y = np.array([[0.0], [1.0], [2.0], [3.0]]), np.array([0, 0, 1, 1])
     >>> model = keras.Sequential([keras.layers.Dense(1, "sigmoid", kernel_initializer="ones")])
@@ -52,9 +58,15 @@ class BestRule(keras.callbacks.Callback):
             compiled loss's unless given.
         top_k: Predict exactly this many labels for each row.
         batch_size: Rows predicted at a time, for arrays.
+        confidence: The bounds of a `Constrained` utility hold on new rows with this probability,
+            as in `decisions.tune_thresholds`, or training ends with a `ValueError`, on its best
+            weights. Half of the rows are kept for that, and do not choose the epoch. `None` asks
+            only that the validation rows meet the bounds.
+        groups: For `confidence`: an id for each validation row, where rows are not independent.
+        find_copies: For `confidence`, as in `keras_eum.fit`.
 
     Attributes:
-        rule: The `DecisionRule` for the outputs of the best weights.
+        rule: The `DecisionRule` for the outputs of the best weights, once training has ended.
         scores: The score of each epoch. NaN where the model had diverged.
         best_epoch: The place of the best of them, from 0.
         monitor: The name of the score in the logs.
@@ -71,6 +83,9 @@ class BestRule(keras.callbacks.Callback):
         ignore_class: int | None = None,
         top_k: int | None = None,
         batch_size: int = 256,
+        confidence: float | None = _arguments.CONFIDENCE,
+        groups: Any = None,
+        find_copies: bool = True,
     ) -> None:
         super().__init__()
         self._utility = utilities.get(utility)
@@ -81,8 +96,16 @@ class BestRule(keras.callbacks.Callback):
         }
         self._patience = _arguments.optional_integer("patience", patience, least=1)
         self._top_k = _arguments.optional_integer("top_k", top_k, least=1)
-        size = _arguments.integer("batch_size", batch_size, least=1)
-        self._batches = _batches_of(validation_data, size)
+        self._confidence = confidence_for(self._utility, confidence)
+        self._groups, self._find_copies = groups, bool(find_copies)
+        self._data, self._size = (
+            validation_data,
+            _arguments.integer("batch_size", batch_size, least=1),
+        )
+        self._batches = _batches_of(validation_data, self._size)
+        if isinstance(validation_data, tuple | list):
+            check_paired(y=validation_data[1], groups=groups)
+        self._halves: Halves | None = None
         self.monitor = f"val_{self._utility.name}_tuned"
         self.rule: DecisionRule | None = None
         self.scores: list[float] = []
@@ -91,27 +114,37 @@ class BestRule(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         self.rule, self.scores, self.best_epoch = None, [], None
         self._predict = self._predictor()
+        settings = _keras_private.settings_of(self.model.loss)
         self._options: dict[str, Any] = {
-            name: getattr(self.model.loss, name, None) if value is None else value
+            name: settings.get(name) if value is None else value
             for name, value in self._given.items()
         }
+        self._averager = self._swapper_of_averages()
+        self._follow_training_columns()
         # Rows that do not fit should not cost an epoch.
         for batch in self._batches:
             rows = self._read(batch)
-            Objective(self._utility, rows.task, rows.num_labels, self._top_k)
+            self._check_rows(Objective(self._utility, rows.task, rows.num_labels, self._top_k))
             return
         raise ValueError("`validation_data` is empty. Pass at least one row.")
 
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if self._averager is not None:
+            self._averager.on_epoch_begin(epoch)
+
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        # The average stays in the model until the next epoch, for a checkpoint to find.
+        if self._averager is not None:
+            self._averager.on_epoch_end(epoch)
         try:
-            problem = self._problem()
+            problems = self._problems()
         except _Diverged as error:
             if self.best_epoch is None:
                 raise
             warn(f"{error} An earlier epoch's weights will be kept.")
             self.scores.append(np.nan)
         else:
-            self._judge(problem)
+            self._judge(*problems)
         if logs is not None:
             logs[self.monitor] = self.scores[-1]
         if self._patience and self._stale_epochs() >= self._patience:
@@ -123,15 +156,15 @@ class BestRule(keras.callbacks.Callback):
         self.model.set_weights(self._weights)
         # A later `EarlyStopping` may put back other weights, which the rule would not fit.
         _after_all_callbacks(self.model, lambda: self.model.set_weights(self._weights))
-        self._finish(self._best_problem)
+        self._finish(*self._best_problems)
 
-    def _judge(self, problem: Problem) -> None:
+    def _judge(self, problem: Problem, apart: Problem | None) -> None:
         rule, score = self._tuned(problem)
         soft = problem.value_at(problem.probabilities)
         if self.best_epoch is None or (score, soft) > self._to_beat:
-            self.rule, self.best_epoch = rule, len(self.scores)
+            self._best_rule, self.best_epoch = rule, len(self.scores)
             self._to_beat: tuple[float, float] = score, soft + _SOFT_GAIN
-            self._weights, self._best_problem = self.model.get_weights(), problem
+            self._weights, self._best_problems = self.model.get_weights(), (problem, apart)
         self.scores.append(score)
 
     def _predictor(self) -> Predictor:
@@ -141,24 +174,76 @@ class BestRule(keras.callbacks.Callback):
         rule = best_rule(problem)
         return rule, problem.value_of(rule)
 
-    def _finish(self, problem: Problem) -> None:
-        assert self.rule is not None
-        problem.checked(self.rule)
+    def _finish(self, problem: Problem, apart: Problem | None) -> None:
+        if apart is None or self._confidence is None:
+            assert self._best_rule is not None
+            self.rule = problem.checked(self._best_rule)
+        else:
+            rows = len(problem.labels) + len(apart.labels)
+            self.rule = certified_rule(apart, self._confidence, SHRINKAGE, problem, rows)
+
+    def _swapper_of_averages(self) -> keras.callbacks.SwapEMAWeights | None:
+        """The user's own, if there is one: a second would swap the weights back."""
+        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        if not getattr(optimizer, "use_ema", False):
+            return None
+        for callback in _keras_private.running_callbacks():
+            if isinstance(callback, keras.callbacks.SwapEMAWeights) and callback.swap_on_epoch:
+                return callback
+        swapper = keras.callbacks.SwapEMAWeights(swap_on_epoch=True)
+        swapper.set_model(self.model)
+        swapper.set_params(self.params)
+        return swapper
+
+    def _follow_training_columns(self) -> None:
+        names = [column_names(part) for part in _training_arrays() or ()]
+        if any(names) and isinstance(self._data, tuple | list):
+            pairs = zip(self._data[:2], names, strict=True)
+            ordered = [in_column_order("validation_data", *pair) for pair in pairs]
+            self._batches = _batches_of((*ordered, *self._data[2:]), self._size)
+
+    def _check_rows(self, objective: Objective) -> None:
+        if self._confidence is not None:
+            self._halves = Halves(
+                self._batches, self._groups, _training_arrays(), self._find_copies
+            )
+        problem, apart = self._problems()
+        if apart is not None and self._confidence is not None:
+            rows = len(problem.labels) + len(apart.labels)
+            check_enough_rows(objective, apart.sample, self._confidence, rows)
+        check_both_kinds("validation_data", problem.labels, problem.weights)
 
     def _stale_epochs(self) -> int:
         return len(self.scores) - 1 - (self.best_epoch or 0)
 
-    def _problem(self) -> Problem:
+    def _problems(self) -> tuple[Problem, Problem | None]:
+        """The rows that choose the epoch, and any that are kept apart."""
         # The outputs need not show it: a ReLU can turn NaN into zero.
         if not all(np.isfinite(weight.numpy()).all() for weight in self.model.trainable_weights):
             raise _Diverged(f"Training has made the model's weights NaN or infinite. {_REMEDY}")
-        parts = [self._read(batch) for batch in self._batches]
+        halves, parts, keys = self._halves, [], []
+        for batch in self._batches:
+            parts.append(self._read(batch))
+            keys += [] if halves is None else [halves.keys_of(batch)]
         y, outputs, weights = (
             np.concatenate([getattr(rows, name) for rows in parts])
             for name in ("labels", "outputs", "weights")
         )
-        from_logits = self._options["from_logits"]
-        return Problem(self._utility, y, outputs, parts[0].task, weights, from_logits, self._top_k)
+
+        def problem(rows: Any, groups: Any = None) -> Problem:
+            given = y[rows], outputs[rows], parts[0].task, weights[rows]
+            from_logits = self._options["from_logits"]
+            return Problem(self._utility, *given, from_logits, self._top_k, groups=groups)
+
+        if halves is None:
+            return problem(slice(None)), None
+        # An image's pixels, or a sequence's steps, go with it.
+        sizes = [
+            [len(one.labels) // len(own)] * len(own) for one, own in zip(parts, keys, strict=True)
+        ]
+        examples = np.repeat(halves.places(np.concatenate(keys)), np.concatenate(sizes))
+        apart = halves.apart[examples]
+        return problem(halves.choosing[examples]), problem(apart, halves.units[examples[apart]])
 
     def _read(self, batch: Any) -> Rows:
         if not (isinstance(batch, tuple | list) and len(batch) in (2, 3)):
@@ -182,6 +267,12 @@ class BestRule(keras.callbacks.Callback):
 
 class _Diverged(ValueError):
     pass
+
+
+def _training_arrays() -> tuple[Any, Any] | None:
+    """Of the `fit` that is running, unless it has a dataset."""
+    fit = _keras_private.running_fit()
+    return None if fit.get("y") is None else (fit["x"], fit["y"])
 
 
 def _batches_of(data: Any, size: int) -> Iterable[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_eum import _arguments, _backend, _extra_loss, _surrogates, utilities
+from keras_eum import _arguments, _backend, _extra_loss, _surrogates, _weights, utilities
 from keras_eum._backend import Tensor, dtype_of
 from keras_eum._checks import require
 from keras_eum._confusion import Counts, count, to_shares, total_weight
@@ -45,9 +45,11 @@ class UtilityLoss(keras.losses.Loss):
             `"exact"` differentiates the utility itself, as the EUM paper does.
         name: The name of the loss.
         extra_loss: A Keras loss to add, such as `"binary_crossentropy"`, or another
-            `UtilityLoss`. Weights, masks and `ignore_class` reach both, as they would not
-            through a function that adds the two. Give it the same `from_logits`.
+            `UtilityLoss`. Weights, masks and `ignore_class` reach both. Give it the same
+            `from_logits`.
         extra_weight: What `extra_loss` is multiplied by.
+        label_smoothing: As in Keras's cross-entropies, for `gradient="log"`. It softens each row's
+            target and leaves the counts alone, which smoothing the labels yourself would not.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class UtilityLoss(keras.losses.Loss):
         name: str | None = None,
         extra_loss: Any = None,
         extra_weight: float = 1.0,
+        label_smoothing: float = 0.0,
     ) -> None:
         self.utility = without_context(utilities.get(utility))
         super().__init__(name=name or f"{self.utility.name}_loss", dtype="float32")
@@ -72,6 +75,14 @@ class UtilityLoss(keras.losses.Loss):
             extra_loss, task=task, from_logits=self.from_logits, ignore_class=ignore_class
         )
         self.extra_weight = _arguments.number("extra_weight", extra_weight, least=0)
+        self.label_smoothing = _arguments.number(
+            "label_smoothing", label_smoothing, least=0, below=1
+        )
+        if self.label_smoothing and self.gradient == "exact":
+            raise ValueError(
+                f"label_smoothing={label_smoothing} softens the targets of a cross-entropy, and "
+                "gradient='exact' has none. Drop one of the two."
+            )
         self._judged = self.extra_loss is not None  # which may supply the trade-off
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
@@ -83,6 +94,7 @@ class UtilityLoss(keras.losses.Loss):
             task=self.task,
             from_logits=self.from_logits,
             ignore_class=self.ignore_class,
+            factors=_weights.for_loss(),
         )
         return self._of_rows(rows, y_pred, _surrogates.price_source.get())
 
@@ -98,6 +110,7 @@ class UtilityLoss(keras.losses.Loss):
             "from_logits": self.from_logits,
             "ignore_class": self.ignore_class,
             "gradient": self.gradient,
+            "label_smoothing": self.label_smoothing,
             "name": self.name,
         }
 
@@ -124,7 +137,7 @@ class UtilityLoss(keras.losses.Loss):
         prices = tuple(ops.stop_gradient(price * per_weight) for price in objective.prices(priced))
         if self.gradient == "log":
             logs = _surrogates.log_probabilities(rows, y_pred, self.from_logits)
-            surrogate = _surrogates.log(rows, prices, *logs)
+            surrogate = _surrogates.log(rows, prices, *logs, self.label_smoothing)
         else:
             surrogate = _surrogates.exact(local, prices)
 

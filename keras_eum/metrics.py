@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_eum import _arguments, _backend, _keras_private, utilities
+from keras_eum import _arguments, _backend, _keras_private, _weights, utilities
 from keras_eum._backend import Tensor
 from keras_eum._confusion import count
 from keras_eum._gains import select
@@ -23,7 +23,7 @@ __all__ = ["UtilityScore"]
 class UtilityScore(keras.metrics.Metric):
     """The utility of all rows since the last reset, however they were batched.
 
-    Pass it in `weighted_metrics=`: Keras gives sample weights to no other metrics, and
+    It counts with the batch's sample weights, in `metrics=` as in `weighted_metrics=`, since
     on stratified batches the weights carry the priors. Bad labels raise; under XLA,
     which cannot, the result is NaN until the next reset.
 
@@ -81,7 +81,7 @@ class UtilityScore(keras.metrics.Metric):
         rows = read_rows(
             y_true,
             y_pred,
-            sample_weight,
+            _weights.for_metric() if sample_weight is None else sample_weight,
             task=self.task,
             from_logits=self.from_logits,
             ignore_class=self.ignore_class,

@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 
 from keras_eum import _arguments
+from keras_eum._backend import to_numpy
+from keras_eum._keras_private import mask_of
 from keras_eum._objective import without_context
 from keras_eum._online.figures import estimate_from
-from keras_eum._rows.arrays import as_numeric_array, warn_if_misaligned
+from keras_eum._rows.arrays import as_numeric_array
 from keras_eum._rows.labelled import read_rows
+from keras_eum._rows.pairing import check_paired, column_names, in_column_order
 from keras_eum._tasks import Task, activate, check_task
 from keras_eum.baselines import OnlineFrankWolfe
 from keras_eum.decisions._label_sweeps import LabelSweeps
@@ -95,7 +98,7 @@ def reliability_diagram(
     Bins have equal width, and bars show 95% intervals. Call it twice on one `ax`, with two
     names, to compare before and after `Calibration`.
     """
-    n_bins = _arguments.integer("n_bins", n_bins, least=1)
+    n_bins = _arguments.integer("n_bins", n_bins, least=1, most=_arguments.MOST_BINS)
     rows = read_rows(
         y_true,
         probabilities,
@@ -143,15 +146,18 @@ def stream_history(
     risk = _risk_on_each_side(confidence)
     without_context(omma.utility)
     n_points = _arguments.integer("n_points", n_points, least=1)
-    warn_if_misaligned(probabilities=probabilities, y_true=y_true)
+    check_paired(probabilities=probabilities, y_true=y_true)
+    y_true = in_column_order("y_true", y_true, column_names(probabilities))
     p, y = as_numeric_array("probabilities", probabilities), as_numeric_array("y_true", y_true)
+    if (mask := mask_of(probabilities)) is not None:
+        p, y = p[to_numpy(mask)], y[to_numpy(mask)]
     if len(p) != len(y) or len(p) == 0:
         raise ValueError(
             f"`probabilities` has {len(p)} rows and `y_true` has {len(y)}. Pass the same rows "
             "of each, at least one."
         )
     copy = copy_of(omma)
-    ends = np.unique(np.linspace(0, len(p), n_points + 1).astype(int))
+    ends = np.unique(np.linspace(0, len(p), min(n_points, len(p)) + 1).astype(int))
     history, thresholds = [], []
     for start, end in pairwise(ends):
         copy.replay(p[start:end], y[start:end])

@@ -5,6 +5,8 @@ import json
 import keras
 import numpy as np
 import pytest
+from keras import ops
+from sklearn import metrics
 
 import keras_eum as eum
 from tests.support import TASK_UTILITIES, money, network, own_f1, stream, table
@@ -66,6 +68,21 @@ def building():
     return [np.array(model.evaluate(x, y, batch_size=len(x), verbose=0))]
 
 
+def withheld_weights():
+    """Keras gives the weights neither to `metrics` nor to a loss inside a function."""
+    x, y = table("binary")
+    ours, weights, model = eum.losses.UtilityLoss("f1"), np.where(y, 0.2, 1.6), network("binary")
+    set_same_weights(model)
+    model.compile("sgd", loss=lambda t, p: ours(t, p), metrics=[eum.metrics.UtilityScore("f1")])
+    expected = metrics.f1_score(y, ops.convert_to_numpy(model(x)) >= 0.5, sample_weight=weights)
+    logs = model.fit(x, y, sample_weight=weights, batch_size=len(x), verbose=0).history
+    assert logs["f1"] == pytest.approx([expected])
+    model.compile("sgd", loss=ours)
+    with pytest.raises(ValueError, match="`class_weight`"):
+        model.fit(x, y, class_weight={0: 1, 1: 9}, verbose=0)
+    return model.get_weights()
+
+
 def rules():
     floor = eum.utilities.Constrained("precision", at_least={"recall": 0.8})
     cases = [*TASK_UTILITIES, ("binary", floor), ("multiclass", money), ("multilabel", own_f1)]
@@ -75,7 +92,8 @@ def rules():
         p, y = stream(task, 120)
         given = keras.ops.convert_to_tensor(p), keras.ops.convert_to_tensor(y)
         for fit in (eum.decisions.tune_thresholds, eum.decisions.frank_wolfe):
-            rule = fit(utility, given[1], given[0], task=task, sample_weight=np.linspace(1, 2, 120))
+            options = {"task": task, "sample_weight": np.linspace(1, 2, 120), "confidence": None}
+            rule = fit(utility, given[1], given[0], **options)
             found += [*rule.get_weights(), rule(stream(task, 120, seed=1)[0])]
         found.append(eum.decisions.block_coordinate_ascent(utility, p, task=task))
     p, y = stream("multilabel")
@@ -86,7 +104,7 @@ def rules():
     context = {"amount": np.linspace(1, 50, 200)}
     caught = eum.utilities.Weighted("recall", by="amount")
     goal = eum.utilities.Constrained(caught, at_most={"positive_rate": 0.2})
-    rule = eum.decisions.tune_thresholds(goal, y, p, context=context)
+    rule = eum.decisions.tune_thresholds(goal, y, p, context=context, confidence=None)
     decisions = rule({"probabilities": p, **context})
     shown = eum.report(goal, y, decisions, context=context)[caught.name]
     found += [decisions, np.array([shown["low"], shown["high"]])]
@@ -99,6 +117,8 @@ def calibrations():
     for task in ("binary", "multiclass", "multilabel"):
         p, y = stream(task)
         layer = eum.layers.Calibration(task=task)
+        with pytest.raises(ValueError, match="never adapted"):
+            keras.Sequential([keras.Input(p.shape[1:]), layer]).predict(p, verbose=0)
         layer.adapt(p**2 / 2, y)
         found.append(layer(p))
     return found
@@ -113,7 +133,7 @@ def merged():
 def numbers():
     return {
         part.__name__: [float(v) for one in part() for v in keras.ops.convert_to_numpy(one).ravel()]
-        for part in (training, refusal, building, rules, calibrations, merged)
+        for part in (training, refusal, building, withheld_weights, rules, calibrations, merged)
     }
 
 

@@ -50,7 +50,7 @@ def offline_or_online(goal, online):
     if online:
         return p, y, context, streamed(OMMA(goal), p, y, context)
     known_p, known_y, known = rows(50_000)
-    rule = tune_thresholds(goal, known_y, known_p, context=known)
+    rule = tune_thresholds(goal, known_y, known_p, context=known, confidence=None)
     return p, y, context, decided(rule, p, context)
 
 
@@ -87,7 +87,7 @@ def test_small_cases_match_a_linear_program(floor, seed):
     goal = Constrained(
         Weighted("recall", by="amount"), at_least=floors, at_most={"positive_rate": 0.25}
     )
-    decisions = decided(tune_thresholds(goal, p, p, context=context), p, context)
+    decisions = decided(tune_thresholds(goal, p, p, context=context, confidence=None), p, context)
     sides = np.stack([np.ones(80), -p * women / (p @ women), -p * men / (p @ men)])
     ends = np.array([20, -floor, -floor])
     exact = optimize.linprog(-p * amount, sides, ends, bounds=(0, 1))
@@ -113,8 +113,9 @@ def test_weights_of_one_equal_no_weights(case):
     (p, y), (new, _) = stream("binary", 1500), stream("binary", 1500, seed=1)
     plain, weighted = goals(lambda u: u)[case], goals(lambda u: Weighted(u, by="w"))[case]
     ones = {"w": np.ones(1500)}
-    rule = tune_thresholds(weighted, y, p, context=ones)
-    np.testing.assert_array_equal(decided(rule, new, ones), tune_thresholds(plain, y, p)(new))
+    rule = tune_thresholds(weighted, y, p, context=ones, confidence=None)
+    expected = tune_thresholds(plain, y, p, confidence=None)(new)
+    np.testing.assert_array_equal(decided(rule, new, ones), expected)
     first, second = OMMA(plain), OMMA(weighted)
     np.testing.assert_array_equal(second.replay(p, y, context=ones), first.replay(p, y))
     name = next(key for key in second.report() if key.endswith("_by_w"))
@@ -256,7 +257,7 @@ def test_a_rule_on_logits_exports_alone_whatever_the_name(tmp_path):
     p, y, context = rows(500)
     goal = Constrained(Weighted("recall", by="amount (€)"), at_most={"positive_rate": 0.05})
     logits, context = special.logit(p), {"amount (€)": context["amount"]}
-    rule = tune_thresholds(goal, y, logits, from_logits=True, context=context)
+    rule = tune_thresholds(goal, y, logits, from_logits=True, context=context, confidence=None)
     served = Served(rule, tmp_path)
     answer = served("serving_default", logits=logits[:, None], amount____=context["amount (€)"])
     np.testing.assert_array_equal(answer["decisions"][:, 0], decided(rule, logits, context))

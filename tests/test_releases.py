@@ -17,6 +17,8 @@ RELEASES, SLOW = ("0.1.0", "0.2.0"), pytest.mark.slow
 LATER = SLOW, surface.BY_KERAS_3_16
 # What release 0.1.0 reads from the two states of `bounds.npz`.
 THRESHOLDS = [[0.393516305], [0.36990839]]
+CONFIDENCE = {"decisions.tune_thresholds": "0.95", "fit": "'auto'"}
+CONFIDENCE["sklearn.EUMClassifier.__init__"] = "'auto'"
 
 
 @pytest.fixture(params=[RELEASES[0], *(pytest.param(one, marks=LATER) for one in RELEASES[1:])])
@@ -72,7 +74,6 @@ def test_a_pickled_estimator(folder, expected):
     )
 
 
-@pytest.mark.filterwarnings("ignore:The constraint cannot be met")  # by two hidden units
 @pytest.mark.parametrize("name", ["constrained", "object"])
 @surface.BY_KERAS_3_16
 def test_pickled_estimators_and_scorers_with_utility_objects(name, folder):
@@ -82,7 +83,11 @@ def test_pickled_estimators_and_scorers_with_utility_objects(name, folder):
     np.testing.assert_array_equal(estimator.predict(x), stored["predict"])
     np.testing.assert_allclose(estimator.predict_proba(x), stored["predict_proba"], atol=1e-5)
     np.testing.assert_allclose([estimator.score(x, y), scorer(estimator, x, y)], stored["score"])
-    assert estimator.fit(x, y).predict(x).shape == y.shape
+    flags = estimator.model_.predict(x, verbose=0)
+    np.testing.assert_array_equal(
+        flags.any(axis=1), stored["predict"] != "ok" if name == "constrained" else True
+    )
+    assert estimator.set_params(max_epochs=20).fit(x, y).predict(x).shape == y.shape
 
 
 def test_every_pickled_utility(folder):
@@ -154,9 +159,15 @@ def test_a_state_with_bounds_keeps_its_counts_and_its_rule_and_is_then_steered(f
     assert released.thresholds() == pytest.approx(omma.thresholds())
 
 
+def new_default(name, parameter):
+    return [*parameter[:2], CONFIDENCE.get(name.removeprefix("keras_eum."), parameter[2])]
+
+
 def test_every_call_that_worked_still_binds(folder):
     today = surface.public_signatures()
     for name, released in json.loads((folder / "signatures" / "public.json").read_text()).items():
+        # A bound is now a promise by default.
+        released = [new_default(name, one) if one[0] == "confidence" else one for one in released]
         by_position = [one for one in released if one[1] == "POSITIONAL_OR_KEYWORD"]
         assert today[name][: len(by_position)] == by_position, name
         assert [one for one in released if one not in today[name]] == [], name

@@ -11,6 +11,7 @@ from scipy import stats
 from sklearn import metrics
 
 import keras_eum as eum
+from keras_eum.utilities import Weighted
 from tests.support import own_f1, stream
 
 FLOOR = eum.utilities.Constrained("precision", at_least={"recall": 0.8})
@@ -164,8 +165,20 @@ def test_precision_over_both_classes_needs_the_unflagged_rows_too():
 
 
 @pytest.mark.parametrize("name", ["sample_weight", "groups"])
-def test_a_reordered_column_gets_a_warning_at_the_callers_line(name):
+def test_a_reordered_column_is_refused(name):
     y = pd.Series([0, 1] * 5)
-    with pytest.warns(UserWarning, match=f"`y_true` and `{name}`") as caught:
+    with pytest.raises(ValueError, match=f"`y_true` and `{name}`"):
         eum.report("f1", y, y, **{name: pd.Series(range(1, 11))[::-1]})
-    assert caught[0].filename == __file__
+
+
+def test_no_sample_shows_that_a_weighted_bound_holds():
+    y, decisions = rows_with(950, 50, 50, 950)
+    money = eum.utilities.Constrained("precision", at_least=[(Weighted("recall", "amount"), 0.8)])
+    for name, found in (
+        ("recall", eum.report(FLOOR, y, decisions, sample_weight=np.ones(2000))),
+        ("recall_by_amount", eum.report(money, y, decisions, context={"amount": 2 + y})),
+    ):
+        shown = [found[name][key] for key in ("holds", "exact", "holds_at_these_weights")]
+        assert shown == [None, False, True] and "only if no heavier rows exist" in str(found)
+    assert eum.report(FLOOR, y, decisions, sample_weight=np.ones(2000, bool))["recall"]["holds"]
+    assert eum.report(money, y, decisions, context={"amount": y})["recall_by_amount"]["holds"]

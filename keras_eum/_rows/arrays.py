@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import keras
 import numpy as np
 from keras import ops
 
 from keras_eum._backend import Tensor, dtype_of, is_array, to_numpy
-from keras_eum._warn import warn
 
 
 def as_tensor(name: str, values: Any) -> Tensor:
@@ -49,10 +47,22 @@ def as_numeric_array(name: str, values: Any) -> np.ndarray:
         try:
             return array.astype("float64")
         except (TypeError, ValueError):
-            pass
+            check_no_gap(name, array)
     if array.dtype.kind in "OUSMm":
         raise _not_numbers(name, f"values such as {array.ravel()[:3].tolist()}")
     return array
+
+
+def check_no_gap(name: str, values: np.ndarray) -> None:
+    if values.dtype.kind not in "Of":
+        return
+    gaps = np.isnan(values) if values.dtype.kind == "f" else np.vectorize(_is_gap, "?")(values)
+    if gaps.any():
+        raise ValueError(
+            f"`{name}` has a gap: a missing value. Received: {values[gaps][0]} in row "
+            f"{np.argwhere(np.atleast_1d(gaps))[0, 0]}. Fill it in, as with `fillna`, or drop "
+            "that row."
+        )
 
 
 def as_array(name: str, values: Any) -> np.ndarray:
@@ -76,35 +86,18 @@ def read_groups(groups: Any, num_rows: int) -> np.ndarray:
         raise ValueError(
             f"`groups` has shape {ids.shape}, but there are {num_rows} rows. Pass one id for each."
         )
-    if hasattr(groups, "isna"):
-        gaps = np.asarray(groups.isna())
-    else:
-        gaps = np.array([one is None or one != one for one in ids.ravel().tolist()])
-    if gaps.any():
+    if (gaps := np.array([_is_gap(one) for one in ids.ravel().tolist()])).any():
         raise ValueError(
-            f"`groups` has no id in row {gaps.argmax()}. Give each such row an id of its own."
+            f"`groups` has no id in row {gaps.argmax()}, but a missing value. Give each such row "
+            "an id of its own."
         )
     numbers: dict[Any, int] = {}
     return np.array([numbers.setdefault(one, len(numbers)) for one in ids.ravel().tolist()])
 
 
-def warn_if_misaligned(**given: Any) -> None:
-    """pandas pairs rows by their index, so its users do not expect pairing by position."""
-    indexes = [
-        (name, part.index)
-        for name, parts in given.items()
-        for part in (keras.tree.flatten(parts) if isinstance(parts, dict | tuple) else [parts])
-        if hasattr(part, "iloc")
-    ]
-    for name, index in indexes[1:]:
-        first_name, first = indexes[0]
-        if len(index) == len(first) and not index.equals(first) and index.isin(first).all():
-            warn(
-                f"The pandas indexes of `{first_name}` and `{name}` are in different orders, "
-                f"but rows are paired by position. Pass `{name}.loc[{first_name}.index]`, or "
-                "arrays if the positions are right."
-            )
-            return
+def _is_gap(value: Any) -> bool:
+    """pandas' `NA` is neither equal nor unequal to itself."""
+    return value is None or type(value).__name__ == "NAType" or bool(value != value)
 
 
 def _is_ragged(values: Any) -> bool:

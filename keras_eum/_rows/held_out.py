@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from keras_eum import _arguments
+from keras_eum import _arguments, _keras_private
 from keras_eum._checks import require
 from keras_eum._rows import checks
-from keras_eum._rows.arrays import as_host_array, read_groups, warn_if_misaligned
+from keras_eum._rows.arrays import as_host_array, read_groups
 from keras_eum._rows.context import View, read_weights
 from keras_eum._rows.labelled import read_rows
 from keras_eum._rows.outputs import LARGEST_LOGIT
+from keras_eum._rows.pairing import column_names, in_column_order
 from keras_eum._tasks import Task, check_task
-from keras_eum._warn import warn
 
 _SMALLEST_FLOAT32 = np.finfo("float32").tiny
 
@@ -29,6 +29,7 @@ class ValidationRows:
     weights: np.ndarray  # in rows: see `_weight_of_one_row`
     units: np.ndarray  # a number that rows share if they are not independent
     context: dict[str, np.ndarray]  # checked, and flat as the rows are
+    exact: np.ndarray  # the outputs as they came
 
     def in_views(self, views: tuple[View, ...]) -> np.ndarray | None:
         """Each row's weight in each view."""
@@ -45,6 +46,7 @@ def read_validation_rows(
     groups: Any = None,
     name: str = "probabilities",
     context: Mapping[str, Any] | None = None,
+    mask: Any = None,
 ) -> ValidationRows:
     rows = read_rows(
         y_true,
@@ -57,6 +59,7 @@ def read_validation_rows(
         name=name,
         whole_rows=True,
         saturate=True,
+        factors={"the mask": mask},
     )
     labels, exact, weights = rows.labels, rows.outputs, rows.weights
     given = np.shape(outputs)[0]
@@ -70,9 +73,8 @@ def read_validation_rows(
     exact = exact if from_logits else exact.clip(0, 1)
     rounded = exact.astype("float32").astype("float64")
     rounded[abs(rounded) < _SMALLEST_FLOAT32] = 0  # as processors flush them
-    _warn_if_merged(exact, rounded, labels, from_logits)
     weights = weights / _weight_of_one_row(weights, labels)
-    return ValidationRows(rows.task, labels, rounded, weights, units[kept], context)
+    return ValidationRows(rows.task, labels, rounded, weights, units[kept], context, exact)
 
 
 def read_decided_rows(
@@ -85,17 +87,23 @@ def read_decided_rows(
     context: Mapping[str, Any],
 ) -> ValidationRows:
     """Rows whose `outputs` are 0/1 decisions."""
-    warn_if_misaligned(y_true=y_true, decisions=decisions)
+    names = column_names(decisions) or column_names(y_true)
+    y_true = in_column_order("y_true", y_true, names)
+    sample_weight = in_column_order("sample_weight", sample_weight, names)
     given, labels = as_host_array("decisions", decisions), as_host_array("y_true", y_true)
     if task == "multiclass" and given.ndim == 1 and given.size:
         require(*checks.indices("decisions", given, None, "Number the classes from 0."))
         known = labels[np.isfinite(labels) & (labels != ignore_class)]
         classes = labels.shape[1] if labels.shape[1:] > (1,) else known.max(initial=1) + 1
-        given = given[:, None] == np.arange(int(max(classes, given.max() + 1)))
+        name = "y_true" if classes > given.max() else "decisions"
+        classes = max(int(classes), int(given.max()) + 1)
+        _arguments.check_class_count(name, len(given), classes)
+        given = given[:, None] == np.arange(classes)
     remedy = "Apply a rule to probabilities first. For class indices, pass task='multiclass'."
     require((given == 0) | (given == 1), given, "`decisions` must be 0 or 1", remedy)
+    mask = _keras_private.mask_of(decisions)
     return read_validation_rows(
-        labels, given, sample_weight, task, False, ignore_class, groups, "decisions", context
+        labels, given, sample_weight, task, False, ignore_class, groups, "decisions", context, mask
     )
 
 
@@ -135,27 +143,3 @@ def _weight_of_one_row(weights: np.ndarray, labels: np.ndarray) -> float:
     sides = [(labels * (weights > 0)), (1 - labels) * (weights > 0)]
     means = [(side * weights).sum(0)[side.any(0)] / side.sum(0)[side.any(0)] for side in sides]
     return float(min(np.quantile(one, 0.5, method="lower") for one in means if one.size))
-
-
-def _warn_if_merged(
-    exact: np.ndarray, rounded: np.ndarray, labels: np.ndarray, from_logits: bool
-) -> None:
-    """Of ties that float32 makes among rows of both kinds, larger than chance would."""
-    fewest = np.clip(len(labels) // 20, 2, 10)
-    for j in np.flatnonzero((exact != rounded).any(axis=0)):
-        order = np.argsort(exact[:, j])
-        scores, values, flags = exact[order, j], rounded[order, j], labels[order, j]
-        starts = np.flatnonzero(np.diff(values, prepend=-np.inf))
-        sizes, positives = np.diff(starts, append=len(values)), np.add.reduceat(flags, starts)
-        merged = (sizes >= fewest) & (scores[starts] != scores[starts + sizes - 1])
-        merged &= (positives > 0.01 * flags.sum()) & (positives < sizes)
-        if merged.any():
-            worst = np.argmax(np.where(merged, positives, -1))
-            remedy = "Pass logits, such as scipy.special.logit(p), with from_logits=True."
-            warn(
-                f"`probabilities` has {sizes[worst]} rows, {positives[worst]:.0f} of them "
-                f"positive, that differ in float64 but are all {values[starts[worst]]:g} in "
-                "float32, which the fitted layer computes in. It cannot tell them apart. "
-                + ("Subtract what they have in common first." if from_logits else remedy)
-            )
-            return

@@ -12,8 +12,9 @@ from keras_eum._backend import Tensor, after, dtype_of, on_tensorflow, replica_c
 from keras_eum._checks import require
 from keras_eum._ops import constant, ops
 from keras_eum._rows import checks
-from keras_eum._rows.arrays import as_host_array, as_like, as_tensor, warn_if_misaligned
+from keras_eum._rows.arrays import as_host_array, as_like, as_tensor
 from keras_eum._rows.outputs import saturated
+from keras_eum._rows.pairing import check_paired, column_names, in_column_order
 from keras_eum._tasks import Task, column_count, resolve_task
 
 
@@ -45,14 +46,18 @@ def read_rows(
     name: str = "y_pred",
     whole_rows: bool = False,
     saturate: bool = False,
+    factors: dict[str, Any] | None = None,
 ) -> Rows:
     """Checks a batch and flattens it. `name` is what the caller calls `y_pred`.
 
     Outputs without weight become zero; with `whole_rows`, only where all of a row's do.
     An infinite logit is taken for a model that diverged, unless `saturate`.
-    With `on_host`, the rows are float64 NumPy arrays.
+    With `on_host`, the rows are float64 NumPy arrays. `factors` are further weights, by name.
     """
-    warn_if_misaligned(**{name: y_pred}, y_true=y_true, sample_weight=sample_weight)
+    check_paired(**{name: y_pred}, y_true=y_true, sample_weight=sample_weight)
+    names = column_names(y_pred) or column_names(y_true)
+    y_true = in_column_order("y_true", y_true, names)
+    sample_weight = in_column_order("sample_weight", sample_weight, names)
     outputs = (as_host_array if on_host else as_tensor)(name, y_pred)
     dtype = "float64" if on_host or (on_tensorflow() and outputs.dtype == "float64") else "float32"
     column_count(name, outputs.shape)
@@ -62,7 +67,7 @@ def read_rows(
         )
     outputs = ops.cast(outputs if len(outputs.shape) > 1 else outputs[:, None], dtype)
     weights = {"sample_weight": sample_weight, "the Keras mask": _keras_private.mask_of(y_pred)}
-    rows = read_labels(y_true, outputs, weights, task, ignore_class, name)
+    rows = read_labels(y_true, outputs, weights | (factors or {}), task, ignore_class, name)
     # Padding may hold anything, and NaN times a zero weight is still NaN.
     counted = ops.any(rows.weights > 0, axis=-1, keepdims=True) if whole_rows else rows.weights > 0
     outputs = ops.where(counted, rows.outputs, ops.zeros_like(rows.outputs))
@@ -83,6 +88,12 @@ def read_labels(
     dtype, columns = dtype_of(outputs), outputs.shape[-1]
     labels = align_labels(as_like("y_true", y_true, outputs), outputs, name)
     task = resolve_task(task, columns, index_labels=labels.shape[-1] == 1)
+    if ignore_class in (0, 1) and (task != "multiclass" or columns == 2):
+        raise ValueError(
+            f"ignore_class={ignore_class} would leave this {task} task with one class, and "
+            "nothing to tell it from. Drop `ignore_class`, or mark the labels to leave out with "
+            "another value, such as -1."
+        )
     weights, valid = ops.ones_like(outputs[..., :1]), constant(np.array(1), outputs) > 0
     for factor_name, factor in factors.items():
         if factor is not None:

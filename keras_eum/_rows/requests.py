@@ -9,10 +9,11 @@ from keras_eum import _keras_private
 from keras_eum._backend import Tensor, tf
 from keras_eum._checks import require
 from keras_eum._rows import candidates
-from keras_eum._rows.arrays import as_tensor, warn_if_misaligned
+from keras_eum._rows.arrays import as_tensor
 from keras_eum._rows.context import View, read_weights
 from keras_eum._rows.labelled import align_labels, read_labels, with_same_rows
 from keras_eum._rows.outputs import read_probabilities
+from keras_eum._rows.pairing import check_paired, column_names, in_column_order
 from keras_eum._tasks import Task, column_count
 
 # Any of: probabilities, indices, y_true, decisions, receipt, the context's names, and until it is
@@ -101,7 +102,9 @@ def from_arguments(given: dict[str, Any], task: Task | None) -> Request:
     for name in ("probabilities", "y_true", "decisions"):
         if name in given and given[name] is None:
             raise ValueError(f"`{name}` is None. Pass one for each row.")
-    warn_if_misaligned(**given)
+    check_paired(**given)
+    names = None if given.get("indices") is not None else column_names(given["probabilities"])
+    given = {name: in_column_order(name, part, names) for name, part in given.items()}
     request = {name: as_tensor(name, part) for name, part in given.items() if part is not None}
     shape = request["probabilities"].shape
     if task == "multilabel" and shape.rank == 1:

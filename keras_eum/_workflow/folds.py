@@ -35,9 +35,8 @@ def split(
     order = np.lexsort((rng.random(len(sizes)), -sizes, rarest))
     telling = int((rarest < classes.max()).sum())
     if folds is None:
-        folds = int(np.clip(round(1 / fraction), 2, 10))
-        enough = len(sizes) >= _FEWEST_HELD_OUT and telling >= folds
-        folds = folds if enough and _is_small(strata) else 1
+        folds = min(int(np.clip(round(1 / fraction), 2, 10)), telling)
+        folds = folds if folds > 1 and _is_small(strata) else 1
     if folds > max(1, telling):
         raise ValueError(
             f"folds={folds} is more than the data can fill: only {telling} "
@@ -46,24 +45,32 @@ def split(
         )
     fold_of = np.empty(len(sizes), int)
     fold_of[order] = _dealt(len(order), folds) if folds > 1 else _share(rarest[order], fraction)
+    if folds == 1 and not _positives(strata[fold_of[units] == 0]):
+        fold_of[order[_ranks(rarest[order]) == 1]] = 0
     found = [
         Fold(np.flatnonzero(fold_of[units] != k), np.flatnonzero(fold_of[units] == k))
         for k in range(folds)
     ]
     held_out = np.concatenate([fold.held_out for fold in found])
-    if folds == 1 and (len(held_out) < _FEWEST_HELD_OUT or not _positives(strata[held_out])):
-        warn(
-            f"`y` has too few rows to set some aside: {len(classes)}, of which "
-            f"{_positives(strata)} are positive. The same rows train and tune the rule, so no "
-            "score or bound will hold on new rows. Collect more, or raise `validation_fraction`."
+    if not _positives(strata[held_out]):
+        raise ValueError(
+            f"`y` has too few rows to set some aside for the rule. Received: {len(classes):,} "
+            f"distinct rows{'' if groups is None else f' in {len(sizes):,} groups'}, of which "
+            f"{_positives(strata)} positive. It takes at least two of each class, in different "
+            "groups: collect more."
         )
-        return [Fold(np.arange(len(classes)), np.arange(len(classes)))]
-    warn_if_few(strata[held_out])
+    check_tunable("y", strata[held_out])
     return found
 
 
-def warn_if_few(strata: Any) -> None:
-    if (positives := _positives(strata)) < _FEWEST_HELD_OUT:
+def check_tunable(name: str, strata: Any) -> None:
+    if not (positives := _positives(strata)):
+        raise ValueError(
+            f"`{name}` must have positive and negative rows to tune the rule on. Received: no "
+            f"positive row, or rows of one class only, among the {strata.shape[0]:,} that would. "
+            "Pass more, of both kinds."
+        )
+    if positives < _FEWEST_HELD_OUT:
         warn(
             f"The rule is tuned on only {positives} positive held-out row(s), so it is mostly "
             "chance. Collect more."
@@ -104,6 +111,11 @@ def _dealt(count: int, folds: int) -> np.ndarray:
 
 def _share(classes: np.ndarray, fraction: float) -> np.ndarray:
     """0 for that share of each of these sorted classes, but never for a class's first."""
-    rank = np.arange(len(classes)) - np.searchsorted(classes, classes)
+    rank = _ranks(classes)
     taken = np.floor((rank + 1) * fraction + 0.5) > np.floor(rank * fraction + 0.5)
     return np.where(taken & (rank > 0), 0, 1)
+
+
+def _ranks(classes: np.ndarray) -> np.ndarray:
+    """Each one's place within its class, of these sorted classes."""
+    return np.arange(len(classes)) - np.searchsorted(classes, classes)

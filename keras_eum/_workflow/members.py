@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 
+from keras_eum import _arguments
 from keras_eum._backend import on_tensorflow, tf, to_numpy
 from keras_eum._checks import reason_of
 from keras_eum._models import EUMModel
@@ -40,10 +41,38 @@ class Recipe:
     verbose: int
     is_averaged: bool = False
 
+    def __post_init__(self) -> None:
+        _arguments.integer("batch_size", self.batch_size, least=1, most=_arguments.MOST_BATCH_ROWS)
+        _arguments.number("learning_rate", self.learning_rate, above=0)
+        _arguments.number("weight_decay", self.weight_decay, least=0)
+        _arguments.integer("max_epochs", self.max_epochs, least=1)
+        _arguments.integer("patience", self.patience, least=1)
+        _arguments.one_of("jit_compile", self.jit_compile, ("auto", True, False))
+        _arguments.one_of("verbose", self.verbose, (0, 1, 2))
+
 
 class Trained(NamedTuple):
     outputs: np.ndarray  # for the held-out rows
     scores: list[float]
+
+
+def train_all(
+    members: Sequence[keras.Model],
+    folds: Iterable[tuple[Batches, Batches]],
+    probe: Any,
+    objective: Objective,
+    from_logits: bool,
+    recipe: Recipe,
+    rng: np.random.Generator,
+) -> list[Trained]:
+    bench, recipe, trained = None, replace(recipe, is_averaged=len(members) > 1), []
+    for number, (network, (train, held_out)) in enumerate(zip(members, folds, strict=True), 1):
+        if recipe.verbose:
+            print(f"Network {number} of {len(members)}")
+        if bench is None or not bench.suits(network, probe):
+            bench = Bench(network, objective, from_logits, recipe)
+        trained.append(bench.train(network, train, held_out, int(rng.integers(2**62))))
+    return trained
 
 
 class Bench:
@@ -59,7 +88,9 @@ class Bench:
         self._trainer = EUMModel(network, weight_decay=0)
         self._alone = not on_tensorflow() or tf.distribute.get_strategy().num_replicas_in_sync == 1
         self._trainer.compile(
-            AveragingAdamW(recipe.learning_rate, weight_decay=recipe.weight_decay, use_ema=True),
+            AveragingAdamW(
+                float(recipe.learning_rate), weight_decay=float(recipe.weight_decay), use_ema=True
+            ),
             loss=recipe.loss
             or UtilityLoss(objective.utility, task=objective.task, from_logits=from_logits),
             jit_compile=self._alone and recipe.jit_compile,
@@ -89,7 +120,7 @@ class Bench:
                 batches,
                 steps_per_epoch=int(steps - steps % _STEPS_PER_CALL),
                 epochs=recipe.max_epochs,
-                callbacks=[keras.callbacks.SwapEMAWeights(swap_on_epoch=True), judge],
+                callbacks=[judge],
                 shuffle=False,
                 verbose=2 if recipe.verbose == 2 else 0,
             )
@@ -139,6 +170,7 @@ class _Judge(BestRule):
             patience=recipe.patience,
             from_logits=from_logits,
             top_k=objective.top_k,
+            confidence=None,
         )
         self._shared_predictor = predict
         # Many labels peak early at one shared threshold, but a mean of networks goes on gaining.
@@ -158,18 +190,21 @@ class _Judge(BestRule):
     def _predictor(self) -> Predictor:
         return self._shared_predictor
 
+    def _check_rows(self, objective: Objective) -> None:
+        """The plan has. One fold may well lack a class."""
+
     def _tuned(self, problem: Problem) -> tuple[None, float]:
         self._decisions = rough_decisions(problem)
         return None, problem.value_at(self._decisions)
 
-    def _judge(self, problem: Problem) -> None:
-        super()._judge(problem)
+    def _judge(self, problem: Problem, apart: Problem | None) -> None:
+        super()._judge(problem, apart)
         if self._prefers_late and self._stale_epochs():
             noise = problem.sample.standard_error(problem.objective.parts[0], self._decisions)
             if self.scores[-1] >= np.nanmax(self.scores) - _CHANCE * noise:
                 self._weights = self.model.get_weights()
 
-    def _finish(self, problem: Problem) -> None:
+    def _finish(self, problem: Problem, apart: Problem | None) -> None:
         pass
 
 

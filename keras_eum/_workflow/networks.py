@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -13,6 +14,7 @@ from keras import ops
 
 from keras_eum import _keras_private
 from keras_eum._backend import Tensor, dtype_of, to_numpy
+from keras_eum._rows.pairing import in_column_order
 from keras_eum._tasks import Task
 from keras_eum.serving._inputs import find_inputs
 
@@ -51,13 +53,13 @@ def gives_logits(network: keras.Model, outputs: Tensor) -> bool:
     return True
 
 
-def averaged(networks: list[keras.Model], probe: Any, task: Task, from_logits: bool) -> keras.Model:
-    """The mean of the networks' probabilities, as logits if theirs are."""
-    inputs, networks = like_inputs(networks[0], probe), _apart(networks)
+def averaged(networks: list[keras.Model], inputs: list[Any], task: Task, logits: bool) -> Tensor:
+    """The mean of the networks' probabilities for symbolic inputs, as logits if theirs are."""
+    networks = _apart(networks)
     for number, network in enumerate(networks):
         network.name = f"member_{number}"
-    outputs = [network(inputs) for network in networks]
-    return keras.Model(inputs, _mean_of(outputs, task, from_logits)(outputs), name="network")
+    outputs = [network(own) for network, own in zip(networks, inputs, strict=True)]
+    return _mean_of(outputs, task, logits)(outputs)
 
 
 def layers_in(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
@@ -90,8 +92,10 @@ def _mean_of(outputs: list[Tensor], task: Task, from_logits: bool) -> keras.Mode
 
 
 @keras.saving.register_keras_serializable(package="keras_eum")
-class SeveralInputs(keras.Sequential):
-    """A stock `Sequential` does not know such inputs, and casts them to float32."""
+class Chain(keras.Sequential):
+    """Unlike a stock `Sequential`, it knows several inputs, and a DataFrame's columns by name."""
+
+    _columns = "null"  # as JSON, which Keras neither tracks nor misreads
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -101,14 +105,49 @@ class SeveralInputs(keras.Sequential):
     def inputs(self) -> list[Any]:
         return self.layers[0].inputs
 
+    def remember_columns(self, names: Any) -> None:
+        self._columns = json.dumps(names)
 
-def chained(network: keras.Model, *layers: keras.layers.Layer) -> keras.Sequential:
+    def in_order(self, x: Any) -> Any:
+        return in_column_order("x", x, json.loads(self._columns))
+
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(self.in_order(inputs), *args, **kwargs)
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().predict(self.in_order(x), *args, **kwargs)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        return super().predict_on_batch(self.in_order(x))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "columns": self._columns}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        model = super().from_config(config, custom_objects)
+        model.remember_columns(json.loads(config.get("columns", "null")))
+        return model
+
+
+@keras.saving.register_keras_serializable(package="keras_eum")
+class SeveralInputs(Chain):
+    """Its name in the files of release 0.2.0."""
+
+
+def chained(
+    network: keras.Model, *layers: keras.layers.Layer, columns: Any, kind: type[Chain] = Chain
+) -> Any:
     """Left to itself, a `Sequential` takes one input to be float32, and forgets its name."""
     inputs = like_inputs(network, None)
-    if not keras.tree.is_nested(inputs):
+    if keras.tree.is_nested(inputs):
+        model = kind([network, *layers])
+        model.built = True
+    elif columns is None and kind is Chain:
         return keras.Sequential([inputs, network, *layers])
-    model = SeveralInputs([network, *layers])
-    model.built = True
+    else:
+        model = kind([inputs, network, *layers])
+    model.remember_columns(columns)
     return model
 
 

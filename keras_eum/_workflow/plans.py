@@ -2,101 +2,182 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_eum import _arguments
 from keras_eum._backend import tf
+from keras_eum._halves import drawn_apart, prints_of
 from keras_eum._objective import Objective
 from keras_eum._predicting import Batches
-from keras_eum._rows.arrays import read_groups
-from keras_eum._workflow.folds import split, warn_if_few
+from keras_eum._report import has_weights
+from keras_eum._rows import copies
+from keras_eum._rows.arrays import as_array, dense, read_groups
+from keras_eum._rows.pairing import check_paired, column_names, in_column_order
+from keras_eum._tasks import Task
+from keras_eum._workflow.folds import check_tunable, split
 from keras_eum.data._batches import counted_rows, read_head
 from keras_eum.data._strata import read_strata
+from keras_eum.utilities import Constrained, Utility
 
 # Predicting keeps no activations, so this many batches fit where one trains.
 _PREDICTED_BATCHES = 4
 
 
+class Holding(NamedTuple):
+    """The user's options for holding rows out."""
+
+    folds: int | None
+    fraction: float
+    confidence: float | None
+    find_copies: bool
+
+    @classmethod
+    def of(cls, utility: Utility, folds: Any, fraction: Any, confidence: Any, find: Any) -> Holding:
+        if isinstance(confidence, str) and confidence == "auto":
+            confidence = _arguments.CONFIDENCE if isinstance(utility, Constrained) else None
+        most = _arguments.MOST_FOLDS
+        return cls(
+            None if folds == "auto" else _arguments.integer("folds", folds, least=1, most=most),
+            _arguments.number("validation_fraction", fraction, above=0, below=1),
+            None if confidence is None else _arguments.confidence(confidence),
+            bool(find),
+        )
+
+
+class Given(NamedTuple):
+    x: Any  # as the user has it
+    batches: Batches  # of the rows that have weight
+    has_weights: bool
+
+
 class Plan(NamedTuple):
     folds: list[tuple[Batches, Batches]]  # for each network: its rows, and those it is blind to
     apart: Batches | None  # rows that choose nothing but a certified rule
-    groups: np.ndarray | None  # by a row's place
+    groups: np.ndarray | None  # by a held-out row's place
     divided_rows: int  # that the held-out ones and those apart were taken from
+    has_weights: bool
+    confidence: float | None
 
 
-def weighted_rows(name: str, x: Any, y: Any, sample_weight: Any, size: int) -> Batches:
+def given_rows(name: str, x: Any, y: Any, sample_weight: Any, size: int) -> Given:
     if isinstance(x, tf.data.Dataset):
         raise TypeError(
             f"`{name}` is a tf.data.Dataset, which has no row numbers to make folds of. Use your "
             "own `model.fit`, with `data.stratified_stream` and `callbacks.BestRule`."
         )
-    batches = Batches.of(name, x, y, sample_weight, size)
-    return batches.only(np.flatnonzero(counted_rows(batches.weights, read_head(batches.y).shape)))
+    return Given(
+        x, _with_weight(Batches.of(name, x, y, sample_weight, size)), has_weights(sample_weight)
+    )
+
+
+def given_validation(data: Any, x: Any, y: Any, groups: Any, size: int) -> Given:
+    """With its columns as in `x` and `y`."""
+    if not (isinstance(data, tuple | list) and len(data) in (2, 3)):
+        raise ValueError(
+            "`validation_data` must be (x, y) or (x, y, sample_weight). Received: a "
+            f"{type(data).__name__}. For a dataset, use `callbacks.BestRule`."
+        )
+    own_x, own_y, weights = (*data, None)[:3]
+    check_paired(y=own_y, groups=groups)
+    own_x = in_column_order("validation_data", own_x, column_names(x))
+    own_y = in_column_order("validation_data", own_y, column_names(y))
+    return given_rows("validation_data", own_x, own_y, weights, _PREDICTED_BATCHES * size)
+
+
+def without_class(given: Given, ignored: int | None, task: Task | None) -> Given:
+    """A loss's `ignore_class` leaves those labels out of the tuning too."""
+    if ignored is None:
+        return given
+    y, weights = dense(given.batches.y), given.batches.weights
+    if task == "multiclass" and y.ndim == 2 and y.shape[1] > 1:
+        left_out = (y[:, ignored] == 1) if 0 <= ignored < y.shape[1] else (y == ignored).any(axis=1)
+    else:
+        left_out = y == ignored
+        y = np.where(left_out, 0, y)
+    kept, weights = (one.reshape(len(y), -1) for one in (~left_out, weights))
+    weights = weights * kept
+    batches = replace(
+        given.batches, y=y, weights=weights[:, 0] if weights.shape[1] == 1 else weights
+    )
+    return given._replace(batches=_with_weight(batches))
 
 
 def make_plan(
-    known: Batches,
-    objective: Objective,
-    folds: int | None,
-    fraction: float,
+    given: Given,
+    validation: Given | None,
     groups: Any,
-    validation_data: Any,
-    keep_apart: bool,
+    objective: Objective,
+    holding: Holding,
     rng: np.random.Generator,
 ) -> Plan:
     def strata(batches: Batches) -> Any:
         return read_strata("y", batches.y[batches.rows], objective.task, objective.num_labels)
 
-    size, ids, apart = _PREDICTED_BATCHES * known.size, None, None
+    known, size, apart = given.batches, _PREDICTED_BATCHES * given.batches.size, None
     if (own := strata(known)).ndim == 1 and (own == own[0]).all():
         raise ValueError(f"`y` has only one class, {int(own[0])}. Pass at least two.")
-    if validation_data is not None:
-        held_out = _given_rows(validation_data, groups, size)
-        divided_rows = len(held_out.rows)
-        if keep_apart:
-            held_out, apart = _set_apart(held_out, held_out.rows, 0.5, size, rng)
-        warn_if_few(strata(held_out))
-        return Plan([(known, held_out)] * (folds or 1), apart, None, divided_rows)
-    divided_rows = len(known.rows)
-    if groups is not None:
-        ids = read_groups(groups, known.y.shape[0])
-    if keep_apart:
-        units = known.rows if ids is None else ids[known.rows]
-        known, apart = _set_apart(known, units, fraction, size, rng)
-        own = strata(known)
-    units = None if ids is None else np.unique(ids[known.rows], return_inverse=True)[1]
-    pairs = [
-        (known.only(known.rows[train]), known.only(known.rows[held_out], size))
-        for train, held_out in split(own, units, folds, fraction, rng)
-    ]
-    return Plan(pairs, apart, ids, divided_rows)
+    source = validation or given
+    divided, divided_rows = source.batches, len(source.batches.rows)
+    ids = None if groups is None else _held_out_groups(groups, known, validation)
+    if holding.find_copies:
+        prints, labels = _prints(given)
+        known = known.only(known.rows[copies.originals(prints, labels) == np.arange(len(labels))])
+        if validation is None:
+            divided = known
+        else:
+            divided = divided.only(
+                divided.rows[copies.unseen(prints, labels, *_prints(validation))]
+            )
+    elif ids is None:
+        ids = np.arange(divided.y.shape[0])
+    units = divided.rows if ids is None else ids[divided.rows]
+    if holding.confidence is not None:
+        drawn = drawn_apart(units, holding.fraction if validation is None else 0.5, rng)
+        apart, units = divided.only(divided.rows[drawn], size), units[~drawn]
+        divided = divided.only(divided.rows[~drawn])
+    if validation is None:
+        units = None if groups is None else np.unique(units, return_inverse=True)[1]
+        folds = [
+            (divided.only(divided.rows[train]), divided.only(divided.rows[held_out], size))
+            for train, held_out in split(
+                strata(divided), units, holding.folds, holding.fraction, rng
+            )
+        ]
+    else:
+        check_tunable("validation_data", strata(divided))
+        folds = [(known, divided)] * (holding.folds or 1)
+    return Plan(folds, apart, ids, divided_rows, source.has_weights, holding.confidence)
 
 
-def _given_rows(validation_data: Any, groups: Any, size: int) -> Batches:
-    if groups is not None:
+def _with_weight(batches: Batches) -> Batches:
+    return batches.only(np.flatnonzero(counted_rows(batches.weights, read_head(batches.y).shape)))
+
+
+def _prints(given: Given) -> tuple[copies.Prints, np.ndarray]:
+    prints, labels = prints_of(given.x, given.batches.y)
+    return prints.take(given.batches.rows), labels[given.batches.rows]
+
+
+def _held_out_groups(groups: Any, known: Batches, validation: Given | None) -> np.ndarray:
+    trained = known.y.shape[0]
+    if validation is None:
+        return read_groups(groups, trained)
+    held_out, given = validation.batches.y.shape[0], as_array("groups", groups)
+    if given.shape[:1] == (held_out,):
+        return read_groups(groups, held_out)
+    if given.shape[:1] != (trained + held_out,):
         raise ValueError(
-            "`groups` shapes the folds, and `validation_data` replaces them. Received: both. Drop "
-            "`groups`, and see that no group has rows on both sides."
+            f"Beside `validation_data`, `groups` must have an id for each of its {held_out:,} "
+            f"rows, or for those of `x` and then for those. Received: shape {given.shape}."
         )
-    if not (isinstance(validation_data, tuple | list) and len(validation_data) in (2, 3)):
+    ids = read_groups(groups, len(given))
+    if (shared := np.isin(ids[trained:], ids[:trained])).any():
         raise ValueError(
-            "`validation_data` must be (x, y) or (x, y, sample_weight). Received: a "
-            f"{type(validation_data).__name__}. For a dataset, use `callbacks.BestRule`."
+            f"`groups` must not split a group between `x` and `validation_data`. Received: "
+            f"{given.ravel().tolist()[trained + shared.argmax()]!r} on both sides. Split by group, "
+            "as scikit-learn's GroupShuffleSplit does."
         )
-    x, y, weights = (*validation_data, None)[:3]
-    return weighted_rows("validation_data", x, y, weights, size)
-
-
-def _set_apart(
-    batches: Batches, units: np.ndarray, share: float, size: int, rng: np.random.Generator
-) -> tuple[Batches, Batches]:
-    """The rest, and whole units that are drawn without a look at their labels."""
-    distinct = np.unique(units)
-    if len(distinct) < 2:
-        raise ValueError(
-            "`confidence` keeps some rows apart, but all rows are of one group. Pass many groups."
-        )
-    count = int(np.clip(round(share * len(distinct)), 1, len(distinct) - 1))
-    drawn = np.isin(units, rng.permutation(distinct)[:count])
-    return batches.only(batches.rows[~drawn]), batches.only(batches.rows[drawn], size)
+    return ids[trained:]

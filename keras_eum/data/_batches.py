@@ -12,7 +12,8 @@ from keras_eum import _arguments
 from keras_eum._backend import Tensor, tf
 from keras_eum._checks import require
 from keras_eum._rows import checks
-from keras_eum._rows.arrays import as_numeric_array, warn_if_misaligned
+from keras_eum._rows.arrays import as_numeric_array
+from keras_eum._rows.pairing import check_paired, column_names, in_column_order
 from keras_eum._tasks import Task, check_task
 from keras_eum.data._epochs import epochs, shared_seed
 from keras_eum.data._plans import ClassPlan, LabelPlan
@@ -67,10 +68,13 @@ def stratified_batches(
         raise TypeError(
             "`x` is a tf.data.Dataset, which has no row numbers. Use `stratified_stream`."
         )
-    batch_size = _arguments.integer("batch_size", batch_size, least=1)
+    batch_size = _arguments.integer(
+        "batch_size", batch_size, least=1, most=_arguments.MOST_BATCH_ROWS
+    )
     balance = _arguments.number("balance", balance, least=0, most=1)
     seed = shared_seed(seed, input_context)
-    warn_if_misaligned(x=x, y=y, sample_weight=sample_weight)
+    check_paired(x=x, y=y, sample_weight=sample_weight)
+    sample_weight = in_column_order("sample_weight", sample_weight, column_names(y))
     head = read_head(head_of("y", y, stratify_by))
     strata = read_strata("y", head, check_task(task))
     y = y if has_heads(y, stratify_by) else head

@@ -7,16 +7,14 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from keras_eum._arguments import MOST_CLASSES
 from keras_eum._backend import Tensor, tf
 from keras_eum._rows.arrays import as_numeric_array
 from keras_eum._tasks import Task
 from keras_eum.data._strata import head_of, is_multilabel, read_strata
 
-RECOUNT = "Correct `class_counts`, or leave it out to have the rows counted."
-# Given counts exist to save a pass over large data, so they are checked on this many rows.
-_CHECKED_ROWS = 250_000
 _TOLERANCE = 0.1
-_CHUNK, _MOST_AXES, _MOST_CLASSES = 4096, 8, 2**24
+_CHUNK, _MOST_AXES = 4096, 8
 
 
 class Census:
@@ -33,32 +31,21 @@ class Census:
     def counts(self, given: Any) -> np.ndarray:
         """The rows of each class; for multi-label data, then those without a label, and all."""
         claimed = None if given is None else self._read_given(given)
-        limit = -1 if claimed is None else _CHECKED_ROWS // len(self.sources)
-        found = [self._count(source, limit) for source in self.sources]
-        seen = np.concatenate([counts for counts, _ in found])
+        # Whatever is claimed: no part of a file tells what the rest holds.
+        seen = np.concatenate([self._count(source) for source in self.sources])
         if claimed is None:
             return seen
         seen, claimed = (
             np.pad(one, (0, max(len(seen), len(claimed)) - len(one))) for one in (seen, claimed)
         )
-        finished = np.array([rows != limit for _, rows in found])
-        off = (seen > claimed * (1 + _TOLERANCE)) | (finished & (seen < claimed * (1 - _TOLERANCE)))
-        if off.any():
+        if (off := abs(seen - claimed) > _TOLERANCE * claimed).any():
             place = off.argmax()
             raise ValueError(
                 f"`class_counts` lacks rows that `dataset` has, or lists more. Received: "
-                f"{claimed[place]} at index {place}, where {seen[place]} were read. {RECOUNT}"
+                f"{claimed[place]} at index {place}, where {seen[place]} were read. Look for a "
+                "missing file, or correct `class_counts`, or leave it out."
             )
-        lengths = np.array([int(source.cardinality()) for source in self.sources])
-        totals = claimed if self.per_class else claimed[-1:] if self.multilabel else claimed.sum()
-        if (
-            (lengths >= 0) & (abs(lengths - totals) > _TOLERANCE * lengths / (1 - _TOLERANCE))
-        ).any():
-            raise ValueError(
-                f"`class_counts` adds up to {np.sum(totals)} rows, but `dataset` has "
-                f"{lengths.tolist()}. {RECOUNT}"
-            )
-        return np.where(finished, seen, claimed)
+        return seen
 
     def _label_columns(self, source: Any) -> int:
         spec = getattr(source, "element_spec", source)
@@ -90,7 +77,7 @@ class Census:
             )
         return counts.astype("int64")
 
-    def _count(self, source: Any, limit: int) -> tuple[np.ndarray, int]:
+    def _count(self, source: Any) -> np.ndarray:
         def summary(x: Any, y: Any) -> tuple[Tensor, Tensor]:
             # A ragged row arrives as a plain tensor, so only its spec tells that it may vary.
             pairs = zip(tf.nest.flatten((x, y)), tf.nest.flatten(source.element_spec), strict=True)
@@ -102,20 +89,20 @@ class Census:
             return head_of("dataset", y, self._key), tf.stack(shapes)
 
         counts, rows = np.zeros(1, "int64"), 0
-        for labels, shapes in source.take(limit).map(summary).batch(_CHUNK).as_numpy_iterator():
+        for labels, shapes in source.map(summary).batch(_CHUNK).as_numpy_iterator():
             self._check_shapes(shapes)
             rows += len(labels)
             if self.per_class:
                 counts[0] = rows
                 continue
-            strata = read_strata("dataset", labels, self._task, _MOST_CLASSES)
+            strata = read_strata("dataset", labels, self._task, MOST_CLASSES)
             if sparse.issparse(strata):
                 unlabelled = (strata.getnnz(axis=1) == 0).sum()
                 counts = counts + np.append(strata.getnnz(axis=0), [unlabelled, len(labels)])
             else:
                 seen = np.bincount(strata.astype("int64"), minlength=len(counts))
                 counts = seen + np.pad(counts, (0, len(seen) - len(counts)))
-        return counts, rows
+        return counts
 
     def _check_shapes(self, shapes: np.ndarray) -> None:
         first = self._row_shapes = shapes[0] if self._row_shapes is None else self._row_shapes

@@ -12,7 +12,7 @@ from keras_eum import _arguments
 from keras_eum._backend import Tensor, after, tf
 from keras_eum._checks import assertion
 from keras_eum._tasks import Task, check_task
-from keras_eum.data._census import RECOUNT, Census
+from keras_eum.data._census import Census
 from keras_eum.data._epochs import epochs, shared_seed
 from keras_eum.data._plans import Quotas, label_rates, step_chunks, uniform
 from keras_eum.data._strata import head_of, strata_in_graph
@@ -20,6 +20,7 @@ from keras_eum.data._strata import head_of, strata_in_graph
 _READ_AHEAD = 256
 # An epoch takes a row or two more or fewer of a class than planned. A further pass would cost more.
 _SPARE_ROWS = 2
+_CHANGED = "It changed since it was counted: call `stratified_stream` again."
 
 
 def stratified_stream(
@@ -53,16 +54,18 @@ def stratified_stream(
         batch_size: Rows in a batch, over all replicas.
         task: `"multiclass"` for one-hot labels, or `"multilabel"`.
         balance: As in `stratified_batches`.
-        class_counts: The number of rows of each class; counted in one pass unless given.
-            For multi-label data: each label's rows, then the rows without a label, then
-            all rows. Given counts are checked on the first 250,000 rows, and trusted beyond.
+        class_counts: The rows of each class that you expect. One pass counts them in any
+            case, and a count that is a tenth off, as where a file is missing, is then an error.
+            For multi-label data: each label's rows, then the rows without a label, then all rows.
         buffer_size: Rows to shuffle among, for each class. Multi-label rows share one
             buffer, so their files should be in random order.
         seed: Makes the whole sequence of epochs repeatable.
         input_context: As in `stratified_batches`.
         stratify_by: As in `stratified_batches`.
     """
-    batch_size = _arguments.integer("batch_size", batch_size, least=1)
+    batch_size = _arguments.integer(
+        "batch_size", batch_size, least=1, most=_arguments.MOST_BATCH_ROWS
+    )
     balance = _arguments.number("balance", balance, least=0, most=1)
     buffer_size = _arguments.integer("buffer_size", buffer_size, least=1)
     seed = shared_seed(seed, input_context)
@@ -72,6 +75,7 @@ def stratified_stream(
     if num_rows == 0:
         raise ValueError("`dataset` is empty. Pass at least one row.")
     steps = math.ceil(num_rows / batch_size)
+    buffer_size = min(buffer_size, steps * batch_size + _SPARE_ROWS)  # which is allocated whole
 
     def strata_of(y: Any) -> Tensor:
         return strata_in_graph("dataset", head_of("dataset", y, stratify_by), task)
@@ -132,9 +136,7 @@ def _of_class(
     def keep(x: Any, y: Any) -> Any:
         classes = strata_of(y)
         known = tf.gather(np.append(counts, 0), tf.minimum(classes, len(counts))) > 0
-        check = assertion(
-            known, classes, "`dataset` has a class that `class_counts` lacks", RECOUNT
-        )
+        check = assertion(known, classes, "`dataset` has a class that it did not have", _CHANGED)
         return _take((x, y), tf.where(after([check], classes == index))[:, 0])
 
     return dataset.batch(_READ_AHEAD).map(keep).unbatch()
@@ -169,10 +171,10 @@ def _passes(
 
 
 def _ending_in_error(rows: Any) -> Any:
-    """Reached only where there are far fewer rows than were claimed, or counted before."""
+    """Reached only where there are far fewer rows than were counted."""
 
     def fail(zero: Tensor) -> Any:
-        message = f"`dataset` ran out: it changed, or has fewer rows than `class_counts`. {RECOUNT}"
+        message = f"`dataset` ran out of rows. {_CHANGED}"
         return rows.take(after([tf.raw_ops.Assert(condition=zero > 0, data=[message])], zero))
 
     return rows.concatenate(tf.data.Dataset.range(1).flat_map(fail))

@@ -13,6 +13,7 @@ from scipy import sparse
 
 from keras_eum._backend import Tensor, tf
 from keras_eum._rows.arrays import as_array
+from keras_eum._rows.copies import is_list_of_inputs
 from keras_eum._warn import warn
 
 Lookup = Callable[[Tensor], Any]
@@ -31,7 +32,7 @@ def lookup(name: str, table: Any, num_rows: int) -> Lookup:
     if isinstance(table, Mapping):
         named = {key: lookup(f"{name}[{key!r}]", part, num_rows) for key, part in table.items()}
         return lambda rows: {key: find(rows) for key, find in named.items()}
-    if isinstance(table, tuple) or _is_list_of_inputs(table, num_rows):
+    if isinstance(table, tuple) or is_list_of_inputs(table, num_rows):
         parts = [lookup(f"{name}[{i}]", part, num_rows) for i, part in enumerate(table)]
         return lambda rows: tuple(find(rows) for find in parts)
     if not hasattr(table, "shape"):
@@ -67,12 +68,6 @@ def uncopied(batches: Any) -> Any:
 
 def has_text_columns(table: Any) -> bool:
     return hasattr(table, "columns") and any(dtype.kind not in "biuf" for dtype in table.dtypes)
-
-
-def _is_list_of_inputs(table: Any, num_rows: int) -> bool:
-    return isinstance(table, list) and all(
-        tuple(getattr(part, "shape", ()))[:1] == (num_rows,) for part in table
-    )
 
 
 def _batch_dtype(dtype: np.dtype) -> np.dtype:
@@ -135,9 +130,12 @@ def _check_rounding(name: str, table: Any, array: np.ndarray) -> None:
         kept = 0 if blurred[j] else len(np.unique(rounded)) / len(values)
         column = f"`{name}`" if array.ndim == 1 else f"Column {keys[j]!r} of `{name}`"
         problem = f"{column} does not survive {floatx}. Received: {values[-1]:.17g}"
-        remedy = "Pass ids as an integer array of their own in a dict; centre or rescale a measure."
+        remedy = (
+            "Pass ids as an integer array of their own in a dict; centre or rescale a measure, or "
+            f"cast it to {floatx} if its last digits do not matter."
+        )
         is_integer = kinds[j] in ("i", "u")
-        if is_integer and kept <= 0.5:
+        if kept <= 0.5:
             raise ValueError(f"{problem}. {remedy}")
         # Scattered ids that change look just like revenues, which may be rounded.
         if kept < 0.99 or (is_integer and np.mean(rounded != values) > 0.5):

@@ -1,7 +1,6 @@
 """Decision rules for a utility, fitted offline."""
 
 from keras_eum.decisions._coordinate_ascent import block_coordinate_ascent
-from keras_eum.decisions._frank_wolfe import frank_wolfe
-from keras_eum.decisions._thresholds import tune_thresholds
+from keras_eum.decisions._rules import frank_wolfe, tune_thresholds
 
 __all__ = ["block_coordinate_ascent", "frank_wolfe", "tune_thresholds"]

@@ -8,19 +8,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_eum import _arguments
 from keras_eum._evidence import Estimate, Rate
 from keras_eum._figures import Quantity
 from keras_eum._objective import Objective
+from keras_eum._rows.copies import scored_once
 from keras_eum._samples import Sample
+from keras_eum.decisions._choice import best_rule
+from keras_eum.decisions._frank_wolfe import mixture_rule
 from keras_eum.decisions._label_sweeps import LabelSweeps
 from keras_eum.decisions._problem import Problem
 from keras_eum.decisions._search import best
 from keras_eum.decisions._tuner import Tuner
 from keras_eum.layers._rule import DecisionRule
+from keras_eum.utilities import Constrained, Utility
 
 # Whether flagging more rows raises the rate. Precision falls, though not at every step.
 _RISES = {"recall": True, "positive_rate": True, "false_positive_rate": True}
@@ -29,23 +36,53 @@ _RISES |= {"specificity": False, "precision": False}
 _FEWEST_FLAGGED, _GROWTHS = 20, (1, 3, 9, 27)
 # Of the way from a bound to a perfect score: rules are tuned for each, and mixed in between.
 _TIGHTENINGS, _STEPS_BETWEEN, _STARTS = (1.0, 0.8, 0.55, 0.3, 0.1, -0.15), 8, 3
+# Rules under a budget cannot be mixed that way, so they are tuned at closer steps.
+_BUDGETED_TIGHTENINGS = (0.55, 0.3, 0.2, 0.1, 0.05, 0.0)
 _TUNING_SHARE = 1 / 3
+_OR_NONE = "With confidence=None, only the given rows must meet them."
+
+
+class _Path(NamedTuple):
+    """Rules from safe to bold, each made when it is needed."""
+
+    rule: Callable[[int], DecisionRule]
+    length: int
+    starts: list[int]
+
+
+def confidence_for(utility: Utility, confidence: Any) -> float | None:
+    """None where nothing is to be certified. The default suits any goal, other values do not."""
+    if confidence is None:
+        return None
+    confidence = _arguments.confidence(confidence)
+    if isinstance(utility, Constrained):
+        return confidence
+    if confidence != _arguments.CONFIDENCE:
+        raise ValueError(
+            f"confidence={confidence} makes bounds hold, but utility={utility.name!r} "
+            "has none. Pass a `Constrained` utility, or get an interval from `report`."
+        )
+    return None
 
 
 def certified_rule(
-    problem: Problem, confidence: float, shrinkage: float, tuning: Problem | None = None
+    problem: Problem,
+    confidence: float,
+    shrinkage: float,
+    others: Problem | None = None,
+    rows: int | None = None,
 ) -> DecisionRule:
-    """`tuning` has other rows to propose rules from. Without it, some of these do, if needed."""
-    objective, risk = problem.objective, 1 - confidence
-    if not objective.limits:
-        raise ValueError(
-            f"confidence={confidence} makes bounds hold, but utility={objective.utility.name!r} "
-            "has none. Pass a `Constrained` utility, or get an interval from `report`."
-        )
-    bounded, rows = _bounded(objective), len(problem.labels)
+    """`others` are rows that propose rules, and choose among those that pass.
+
+    `problem` can then report on the rule. Without them, some of its own rows propose, if needed.
+    An error counts in `rows`, those that the user gave.
+    """
+    objective, risk, rows = problem.objective, 1 - confidence, rows or len(problem.labels)
+    problem, bounded = without_copies(problem), _bounded(objective)
     has_one_threshold = objective.task == "binary" and not objective.views
     if has_one_threshold and problem.sample.is_plain and all(map(_direction, bounded)):
-        return _among_all_thresholds(problem, risk)
+        return _among_all_thresholds(problem, others, risk, rows)
+    tuning = others
     if tuning is None:
         units = problem.sample.num_units
         if units < 3:
@@ -54,11 +91,25 @@ def certified_rule(
         tunes = drawn < _TUNING_SHARE * units
         tuning, problem = problem.only(tunes), problem.only(~tunes)
     check_enough_rows(objective, problem.sample, confidence, rows)
-    return _along_a_path(problem, Tuner(tuning), shrinkage, risk, rows)
+    path = (
+        _budgeted_path(tuning)
+        if problem.top_k
+        else _swept_path(Tuner(tuning), objective, shrinkage)
+    )
+    return _along(path, problem, others or problem, risk, rows)
+
+
+def without_copies(problem: Problem) -> Problem:
+    if problem.has_units:
+        return problem
+    counted = scored_once(problem.outputs, problem.labels)
+    return problem if counted.all() else problem.only(counted)
 
 
 def check_enough_rows(objective: Objective, sample: Sample, confidence: float, rows: int) -> None:
     """Raises if neither a perfect rule nor an empty one could pass on `sample`, of these `rows`."""
+    if not sample.labels.any():
+        raise _too_few(objective, 1 - confidence, rows, _FEWEST_FLAGGED)
     for quantity in _bounded(objective):
         trials = (sample.labels, 0 * sample.labels)[: 1 if objective.budget else 2]
         found = [[sample.estimate(quantity.objective, decisions)] for decisions in trials]
@@ -67,7 +118,9 @@ def check_enough_rows(objective: Objective, sample: Sample, confidence: float, r
             raise _too_few(objective, 1 - confidence, rows, factor)
 
 
-def _among_all_thresholds(problem: Problem, risk: float) -> DecisionRule:
+def _among_all_thresholds(
+    problem: Problem, others: Problem | None, risk: float, rows: int
+) -> DecisionRule:
     """Bounds that want more flags are tested from the lowest threshold up, and others down."""
     objective, bounded, tuner = problem.objective, _bounded(problem.objective), Tuner(problem)
     assert isinstance(tuner.sweeps, LabelSweeps)
@@ -93,17 +146,19 @@ def _among_all_thresholds(problem: Problem, risk: float) -> DecisionRule:
         level = share / (len(_GROWTHS) if any(map(_is_precision, bounded)) else 1)
         spread = np.unique(np.geomspace(1, len(thresholds), 2000).astype(int)) - 1
         some = _rates(bounded, tuple(part[spread] for part in counts))
-        raise _too_few(objective, risk, len(problem.labels), _growth_needed(bounded, some, level))
-    values = np.where(passed, objective.parts[0].value(counts), -np.inf)
+        raise _not_shown(problem, risk, rows, _growth_needed(bounded, some, level))
+    judged = counts
+    if others is not None:
+        sweeps = Tuner(others).sweeps
+        assert isinstance(sweeps, LabelSweeps)
+        judged = tuple(sweeps.counts_at_each(thresholds))
+    values = np.where(passed, objective.parts[0].value(judged), -np.inf)
     # Among equals, the one that leaves the bounds the most room.
     chosen = best(values, objective.violations(counts).max(axis=-1))
     return tuner.rule(thresholds[chosen : chosen + 1])
 
 
-def _along_a_path(
-    problem: Problem, tuner: Tuner, shrinkage: float, risk: float, rows: int
-) -> DecisionRule:
-    objective, bounded = problem.objective, _bounded(problem.objective)
+def _swept_path(tuner: Tuner, objective: Objective, shrinkage: float) -> _Path:
     tuners = [tuner.for_goal(objective.tightened(part)) for part in _TIGHTENINGS]
     tuned = [(one.levels(shrinkage), one) for one in tuners]
     anchors = [levels for levels, one in tuned if one.meets(levels)]
@@ -114,27 +169,38 @@ def _along_a_path(
     parts = np.arange(_STEPS_BETWEEN) / _STEPS_BETWEEN
     path = [tuner.between(safe, bold, part) for safe, bold in pairwise(anchors) for part in parts]
     path.append(anchors[-1])
-    found: dict[int, list[Estimate]] = {}
-    values = np.full(len(path), -np.inf)
+    starts = list(range(0, len(path), _STEPS_BETWEEN)[:_STARTS])
+    return _Path(lambda place: tuner.rule(path[place]), len(path), starts)
 
+
+def _budgeted_path(tuning: Problem) -> _Path:
+    goals = [tuning.objective.tightened(part) for part in _BUDGETED_TIGHTENINGS]
+    rule = cache(lambda place: mixture_rule(tuning.for_goal(goals[place])))
+    return _Path(rule, len(goals), [0, 2])
+
+
+def _along(path: _Path, problem: Problem, judge: Problem, risk: float, rows: int) -> DecisionRule:
+    objective, bounded = problem.objective, _bounded(problem.objective)
+    values = np.full(path.length, -np.inf)
+
+    @cache
     def estimates(place: int) -> list[Estimate]:
-        if place not in found:
-            decisions = problem.decisions_of(tuner.rule(path[place]))
-            values[place] = objective.parts[0].value(problem.counts_at(decisions))
-            found[place] = [problem.sample.estimate(one.objective, decisions) for one in bounded]
-        return found[place]
+        rule = path.rule(place)
+        decisions = problem.decisions_of(rule)
+        counts = problem.counts_at(decisions) if judge is problem else judge.counts_of(rule)
+        values[place] = objective.parts[0].value(counts)
+        return [problem.sample.estimate(one.objective, decisions) for one in bounded]
 
     def passes(places: np.ndarray, risk: float) -> np.ndarray:
-        return np.array([_pass(bounded, estimates(place), risk) for place in places])
+        return np.array([_pass(bounded, estimates(int(place)), risk) for place in places])
 
-    order = np.arange(len(path))
-    starts = order[::_STEPS_BETWEEN][:_STARTS].tolist()
-    passed = _in_sequence(passes, order, starts, risk, chunk=1)
+    order = np.arange(path.length)
+    passed = _in_sequence(passes, order, path.starts, risk, chunk=1)
     if not passed.any():
-        level = risk / len(starts)
-        factor = min(_growth_needed(bounded, estimates(i), level) for i in range(len(path)))
-        raise _too_few(objective, risk, rows, factor)
-    return tuner.rule(path[best(np.where(passed, values, -np.inf), order)])
+        level = risk / len(path.starts)
+        factor = min(_growth_needed(bounded, estimates(i), level) for i in range(path.length))
+        raise _not_shown(problem, risk, rows, factor)
+    return path.rule(best(np.where(passed, values, -np.inf), order))
 
 
 def _in_sequence(
@@ -190,16 +256,31 @@ def _growth_needed(bounded: list[Quantity], estimates: Sequence[Estimate], risk:
     return math.inf
 
 
-def _too_few(objective: Objective, risk: float, rows: int, factor: float) -> ValueError:
-    bounds = " and ".join(map(str, objective.limits))
-    start = f"No rule can be shown to keep {bounds} with confidence={1 - risk:g}"
-    if factor == math.inf:
+def _not_shown(problem: Problem, risk: float, rows: int, factor: float) -> ValueError:
+    objective = problem.objective
+    if factor < math.inf:
+        return _too_few(objective, risk, rows, factor)
+    if unmet := objective.unmet(problem.counts_of(best_rule(problem))):
         return ValueError(
-            f"{start}: none that was tried does so even on these {rows:,} rows. Loosen the "
-            "bounds, improve the model, or collect more rows."
+            f"{_none_shown(objective, risk)}, and they cannot be met even on the rows tested. At "
+            f"the nearest rule found, {'; '.join(unmet)}. Loosen the bounds beyond that, or "
+            "improve the model."
         )
+    return ValueError(
+        f"{_none_shown(objective, risk)}: on these {rows:,} rows, none that was tried has any room "
+        f"to spare. Loosen the bounds, improve the model, or collect more rows. {_OR_NONE}"
+    )
+
+
+def _too_few(objective: Objective, risk: float, rows: int, factor: float) -> ValueError:
     needed = float(f"{rows * (factor if factor > 1 else 2):.2g}")
     return ValueError(
-        f"{start} on {rows:,} rows. It takes about {needed:,.0f} such rows, or more. Collect "
-        "them, or lower `confidence`, or loosen the bounds."
+        f"{_none_shown(objective, risk)} on {rows:,} rows. It takes about {needed:,.0f} such rows, "
+        f"or more; copies of a row count once. Collect them, or lower `confidence`, or loosen the "
+        f"bounds. {_OR_NONE}"
     )
+
+
+def _none_shown(objective: Objective, risk: float) -> str:
+    bounds = " and ".join(map(str, objective.limits))
+    return f"No rule can be shown to keep {bounds} with confidence={1 - risk:g}"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_eum import _arguments, utilities
+from keras_eum import _arguments, _keras_private, utilities
 from keras_eum._backend import to_numpy
 from keras_eum._confusion import Counts, add, count, no_empty_cells, row_counts, to_shares
 from keras_eum._gains import select
@@ -20,7 +20,7 @@ from keras_eum._trade_offs import warn_if_gamed
 from keras_eum.decisions._exchanges import Exchanges, changes_of
 from keras_eum.decisions._frank_wolfe import plain_line
 from keras_eum.decisions._label_sweeps import LabelSweeps
-from keras_eum.decisions._problem import warn_if_unmet
+from keras_eum.decisions._problem import check_met
 from keras_eum.utilities._lookup import UtilityLike
 
 _MOST_SWEEPS = 100
@@ -42,7 +42,7 @@ def block_coordinate_ascent(
     """0/1 decisions for these rows that maximize the utility of their expected counts.
 
     Use it to decide for a whole set at once. It needs no labels, and so relies wholly on
-    calibration; a constraint is met in expectation, or a warning says how near it came.
+    calibration; a constraint is met in expectation, or an error says how near it came.
 
     >>> p = [[0.6, 0.4], [0.55, 0.45], [0.9, 0.1]]
     >>> eum.decisions.block_coordinate_ascent("f1_macro", p, task="multiclass").tolist()
@@ -50,7 +50,7 @@ def block_coordinate_ascent(
 
     Args:
         utility: A name, a `Utility`, or a function of a `Confusion`.
-        probabilities: Calibrated probabilities.
+        probabilities: Calibrated probabilities. Entries under a Keras mask are decided as 0.
         task: Needed with several columns.
         top_k: Predict exactly this many labels for each row.
         seed: Sets the order in which rows are visited.
@@ -58,8 +58,11 @@ def block_coordinate_ascent(
     """
     given = as_tensor("probabilities", probabilities)
     shape = tuple(given.shape)
-    task = resolve_task(check_task(task), column_count("probabilities", shape))
-    p, _ = read_probabilities("probabilities", given, task, None, from_logits=from_logits)
+    mask, columns = _keras_private.mask_of(probabilities), column_count("probabilities", shape)
+    task = resolve_task(check_task(task), columns)
+    rows = to_numpy(given).reshape(-1, columns)
+    counted = np.ones(len(rows), bool) if mask is None else to_numpy(mask).ravel()
+    p, _ = read_probabilities("probabilities", rows[counted], task, None, from_logits=from_logits)
     p = to_numpy(p).astype("float64")
     top_k = _arguments.optional_integer("top_k", top_k, least=1)
     objective = Objective(utilities.get(utility), task, p.shape[1], top_k)
@@ -97,8 +100,10 @@ def block_coordinate_ascent(
     if objective.limits:
         gains = objective.gains(objective.smoothed(expected(best), _SMOOTHING), p, multipliers)
         best = _settled(objective, p, best, gains)
-    warn_if_unmet(objective, expected(best))
-    return best.astype("float32").reshape(shape)
+    check_met(objective, expected(best))
+    found = np.zeros(rows.shape, "float32")
+    found[counted] = best
+    return found.reshape(shape)
 
 
 def _block_rows(objective: Objective) -> int:

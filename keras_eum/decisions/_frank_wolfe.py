@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from keras_eum._confusion import Counts, add, count, to_shares
 from keras_eum._gains import Line, select
 from keras_eum._objective import Objective
-from keras_eum._tasks import Task
-from keras_eum._trade_offs import warn_if_gamed
 from keras_eum.decisions._offset_sweeps import OffsetSweeps
 from keras_eum.decisions._problem import Problem
 from keras_eum.decisions._tuner import Tuner
 from keras_eum.layers._picks import turns_for
 from keras_eum.layers._rule import DecisionRule, make_rule
-from keras_eum.utilities._lookup import UtilityLike
 
 _MOST_STEPS = 100
 _STEP_SIZES = np.concatenate([[0], np.geomspace(1e-3, 0.04, 12), np.linspace(0.05, 1, 39)])
@@ -24,46 +19,8 @@ _STEPS_FOR_EACH_MULTIPLIER = 4
 _SMOOTHING = 0.3  # rows
 # A swept rule fits these rows more closely, so a small lead says nothing about new ones.
 _CLEAR_LEAD = 0.02
-
-
-def frank_wolfe(
-    utility: UtilityLike,
-    y_true: Any,
-    probabilities: Any,
-    *,
-    task: Task | None = None,
-    top_k: int | None = None,
-    sample_weight: Any = None,
-    ignore_class: int | None = None,
-    from_logits: bool = False,
-) -> DecisionRule:
-    """A mixture of cost-sensitive rules that maximizes the utility on validation rows.
-
-    Use it with a budget, or for a cost matrix. It needs calibrated probabilities. Where
-    one of its rules alone beats the mixture, that rule is returned. If a `Constrained`
-    utility cannot be met, a warning says how near the returned rule comes.
-
-    >>> p = np.array([[0.9, 0.4, 0.1], [0.9, 0.1, 0.4], [0.9, 0.1, 0.1]] * 20)
-    >>> rule = eum.decisions.frank_wolfe("f1_macro", p > 0.3, p, task="multilabel", top_k=1)
-    >>> rule(p[:3]).numpy().argmax(axis=1).tolist()
-    [1, 2, 1]
-
-    Args:
-        utility: A name, a `Utility`, or a function of a `Confusion`.
-        y_true: The labels.
-        probabilities: Calibrated probabilities for those rows.
-        task: Needed only where `y_true` has the shape of `probabilities`, with several
-            columns.
-        top_k: Predict exactly this many labels for each row.
-        sample_weight: A weight for each row, or for each label.
-        ignore_class: A label value to leave out.
-        from_logits: Whether `probabilities` holds logits. The rule then takes logits too.
-    """
-    problem = Problem(
-        utility, y_true, probabilities, task, sample_weight, from_logits, top_k, ignore_class
-    )
-    warn_if_gamed(problem.objective)
-    return problem.checked(mixture_rule(problem))
+# Miscalibration that matters: beyond this many standard errors, by this share of the positives.
+_CHANCE, _FAR_OFF = 3.0, 0.1
 
 
 def mixture_rule(problem: Problem) -> DecisionRule:
@@ -81,13 +38,25 @@ def mixture_rule(problem: Problem) -> DecisionRule:
     p, from_logits = problem.probabilities, problem.from_logits
     rules = (mixed_rule(lines, weights, objective, p, from_logits) for weights in mixtures)
     rule = max(rules, key=problem.value_of)
-    if objective.limits:
-        # Prices trust the probabilities, so they cannot find a bound that only the labels reach.
+    if objective.limits or _is_miscalibrated(problem):
+        # Prices trust the probabilities, so they cannot find a rule that only the labels show.
         swept = _swept_rule(problem, lines[best_single])
         value = problem.value_of(rule)
         lead = 0 if objective.unmet(problem.counts_of(rule)) else _CLEAR_LEAD * abs(value)
         rule = swept if problem.value_of(swept) > value + lead else rule
     return rule
+
+
+def _is_miscalibrated(problem: Problem) -> bool:
+    """Whether the expected positives, or those among the likelier rows, are far off."""
+    p, weights = problem.probabilities, problem.weights
+    errors = weights * (p - problem.labels)
+    sides = (p >= p.mean(axis=0), p < p.mean(axis=0))
+    gaps, noise = (
+        np.array([(one * side).sum(axis=0) for side in sides]) for one in (errors, errors**2)
+    )
+    beyond_chance = (abs(gaps) - _CHANCE * np.sqrt(noise)).clip(0).sum()
+    return bool(beyond_chance > _FAR_OFF * (weights * problem.labels).sum())
 
 
 def _swept_rule(problem: Problem, start: Line) -> DecisionRule:

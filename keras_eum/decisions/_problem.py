@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +16,6 @@ from keras_eum._objective import Objective, views_of
 from keras_eum._rows.held_out import read_validation_rows
 from keras_eum._samples import Sample
 from keras_eum._tasks import Task, activate
-from keras_eum._warn import warn
 from keras_eum.layers import DecisionRule
 from keras_eum.utilities._lookup import UtilityLike
 
@@ -48,7 +48,9 @@ class Problem:
             context=context,
         )
         self.labels, self.outputs, self.weights = rows.labels, rows.outputs, rows.weights
-        self._units, self._context = rows.units, rows.context
+        self.rows, self._units, self._context = rows, rows.units, rows.context
+        # Whether someone has said which rows belong together.
+        self.has_units = groups is not None or len(rows.units) > np.shape(probabilities)[0]
         self.top_k = _arguments.optional_integer("top_k", top_k, least=1)
         columns = rows.labels.shape[1]
         self.objective = Objective(goal, rows.task, columns, self.top_k, views)
@@ -71,9 +73,13 @@ class Problem:
         labels, outputs, weights = self.labels[rows], self.outputs[rows], self.weights[rows]
         goal, task, groups = self.objective.utility, self.objective.task, self._units[rows]
         context = {name: values[rows] for name, values in self._context.items()}
-        return Problem(
-            goal, labels, outputs, task, weights, self.from_logits, groups=groups, context=context
-        )
+        options = self.from_logits, self.top_k, None, groups, context
+        return Problem(goal, labels, outputs, task, weights, *options)
+
+    def for_goal(self, objective: Objective) -> Problem:
+        other = copy.copy(self)
+        other.objective = objective
+        return other
 
     def decisions_of(self, rule: DecisionRule) -> np.ndarray:
         outputs = self.outputs.astype("float32")
@@ -103,13 +109,13 @@ class Problem:
 
     def checked(self, rule: DecisionRule) -> DecisionRule:
         self.value_of(rule)
-        warn_if_unmet(self.objective, self.counts_of(rule))
+        check_met(self.objective, self.counts_of(rule))
         return rule
 
 
-def warn_if_unmet(objective: Objective, counts: Counts) -> None:
+def check_met(objective: Objective, counts: Counts) -> None:
     if unmet := objective.unmet(counts):
-        warn(
-            f"The constraint cannot be met on these rows. At the nearest rule found, "
-            f"{'; '.join(unmet)}. Loosen the bounds, or improve the model."
+        raise ValueError(
+            f"The bounds of `utility` cannot be met on these rows. At the nearest rule found, "
+            f"{'; '.join(unmet)}. Loosen the bounds that far, or improve the model."
         )

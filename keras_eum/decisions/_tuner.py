@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-
 import numpy as np
 
 from keras_eum._gains import Line
@@ -34,9 +32,7 @@ class Tuner:
             self.sweeps = OffsetSweeps(problem, np.log(np.maximum(outputs, 1e-37)))
 
     def for_goal(self, objective: Objective) -> Tuner:
-        problem = copy.copy(self._problem)
-        problem.objective = objective
-        return Tuner(problem)
+        return Tuner(self._problem.for_goal(objective))
 
     def best_rule(self, shrinkage: float = SHRINKAGE) -> DecisionRule:
         return self.rule(self.levels(shrinkage))

@@ -8,11 +8,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_eum._backend import Tensor
+from keras_eum._backend import Tensor, eagerly, is_concrete, to_numpy
+from keras_eum._checks import require
+from keras_eum._keras_private import is_inferring_shapes
+from keras_eum._rows import usable
 from keras_eum._rows.held_out import finite_range, read_validation_rows
 from keras_eum._rows.outputs import LARGEST_LOGIT, read_outputs
 from keras_eum._tasks import Task, activate, check_task, column_count, resolve_task
-from keras_eum._warn import warn
 from keras_eum.layers import _calibration_fits
 
 # The weight `tails` is a softening, then the lowest and the highest logit. These change nothing,
@@ -29,8 +31,8 @@ _EXPECTED_LOGIT_SPREAD = 2.0
 class Calibration(keras.layers.Layer):
     """Platt scaling for each label; for multi-class, a scale and an offset for each class.
 
-    Fit it with `adapt` on rows that the network was not trained on. Until then it changes
-    no probability. A label with few positives is pulled toward the fit shared by all.
+    Fit it with `adapt` on rows that the network was not trained on. Until then, calling or
+    exporting it is an error. A label with few positives is pulled toward the fit shared by all.
 
     It suits any model's scores. Extreme ones, such as the exact 0s and 1s of a forest, are
     softened as far as the rows call for. Slopes stay positive, so no ranking is reversed.
@@ -56,8 +58,9 @@ class Calibration(keras.layers.Layer):
 
     def build(self, input_shape: Any) -> None:
         shape = (column_count("inputs", input_shape),)
+        # A fitted scale is positive, so zeros tell that there is none, also in a saved file.
         self._scale = self.add_weight(
-            shape=shape, initializer="ones", trainable=False, name="scale"
+            shape=shape, initializer="zeros", trainable=False, name="scale"
         )
         self._offset = self.add_weight(
             shape=shape, initializer="zeros", trainable=False, name="offset"
@@ -83,6 +86,10 @@ class Calibration(keras.layers.Layer):
         )
         if self.built:
             self._check_width("probabilities", rows.labels.shape[1])
+        usable.check_both_kinds("y_true", rows.labels, rows.weights)
+        usable.check_not_backwards(rows)
+        if error := usable.lost_in_float32(rows, self.from_logits):
+            raise error
         multiclass = rows.task == "multiclass"
 
         def scaled(
@@ -103,7 +110,6 @@ class Calibration(keras.layers.Layer):
         ]
         tails = trials[int(np.argmin(misfits))]
         z, unit = scaled(rows.outputs, rows.weights, tails)
-        _warn_if_backwards(z, rows.labels, rows.weights)
         fit = _calibration_fits.fit(z, rows.labels, rows.weights, multiclass=multiclass)
         if not self.built:
             self.build((None, z.shape[1]))
@@ -115,6 +121,7 @@ class Calibration(keras.layers.Layer):
 
     def call(self, inputs: Tensor) -> Tensor:
         outputs, valid = read_outputs("inputs", inputs, from_logits=self.from_logits)
+        valid &= self._is_adapted()
         self._check_width("inputs", outputs.shape[-1])
         task = resolve_task(self.task, outputs.shape[-1])
         scores = _scores(ops, outputs, self._tails, task, self.from_logits)
@@ -130,6 +137,17 @@ class Calibration(keras.layers.Layer):
     def load_own_variables(self, store: Any) -> None:
         stored = [store[str(i)] for i in range(len(store.keys()))]
         super().load_own_variables({str(i): one for i, one in enumerate(_with_tails(stored))})
+
+    def _is_adapted(self) -> Any:
+        """Raises at once where it can: XLA could only give NaN, and an export would be written."""
+        if is_inferring_shapes():
+            return True
+        with eagerly():
+            scale = ops.convert_to_tensor(self._scale)
+            scale = to_numpy(scale) if is_concrete(scale) else scale
+        problem = f"Calibration {self.name!r} was never adapted, so it has no scale"
+        remedy = "First call its `adapt(outputs, labels)`, on rows that the network has not seen."
+        return require(scale != 0, scale, problem, remedy)
 
     def _trial_tails(self, outputs: np.ndarray, weights: np.ndarray, task: Task) -> list[Any]:
         if not self.from_logits:
@@ -178,16 +196,3 @@ def _unit_of_logits(z: np.ndarray, weights: np.ndarray) -> float:
     weights = np.broadcast_to(weights, z.shape)
     spread = np.sqrt(np.average((z - np.average(z, weights=weights)) ** 2, weights=weights))
     return _EXPECTED_LOGIT_SPREAD / spread if spread > 1e-9 * abs(z).max() else 1.0
-
-
-def _warn_if_backwards(z: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
-    def centred(values: np.ndarray) -> np.ndarray:
-        return values - (weights * values).sum(axis=0) / np.maximum(weights.sum(axis=0), 1e-30)
-
-    terms = weights * centred(z) * centred(labels)
-    if terms.sum() < -5 * np.linalg.norm(terms):
-        warn(
-            "`probabilities` are lower for positive rows than for the others. Calibration never "
-            "reverses a ranking, so its outputs will be flat. Check that they are the positive "
-            "class's, or pass 1 - p."
-        )

@@ -104,7 +104,9 @@ class OMMA(StreamingLayer):
     ) -> None:
         super().__init__(utility, task, top_k, from_logits, ignore_class, smoothing, **kwargs)
         self.stateful = bool(stateful)
-        self.num_labels = _arguments.optional_integer("num_labels", num_labels, least=1)
+        self.num_labels = _arguments.optional_integer(
+            "num_labels", num_labels, least=1, most=_arguments.MOST_LABELS
+        )
         self.half_life = (
             None if half_life is None else _arguments.number("half_life", half_life, least=1)
         )

@@ -27,6 +27,7 @@ class Standardize(keras.layers.Layer):
         levels: `(column, value)` pairs. Each adds a 0/1 column.
         gaps: Columns that each add a 0/1 column for NaN. Unless this is None, NaN in any
             column becomes its centre.
+        padding: Columns of zeros to end with.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Standardize(keras.layers.Layer):
         bag: list[int],
         levels: list[tuple[int, float]],
         gaps: list[int] | None,
+        padding: int = 0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -49,7 +51,11 @@ class Standardize(keras.layers.Layer):
         self._codes = np.array([value for _, value in levels], self.dtype)
         self._gaps = np.array(gaps or [], "int32")
         self.fills_gaps, self.has_bag = gaps is not None, bool(bag)
-        self.width = len(centres) + len(levels) + len(self._gaps)
+        self._padding, self.width = padding, len(centres) + len(levels) + len(self._gaps) + padding
+
+    def padded_to(self, width: int) -> Standardize:
+        padding = self._padding + width - self.width
+        return Standardize(**json.loads(self._settings), padding=padding, dtype=self.dtype)
 
     def compute_output_spec(self, inputs: Any) -> Any:
         return keras.KerasTensor((inputs.shape[0], self.width), "float32")
@@ -62,7 +68,7 @@ class Standardize(keras.layers.Layer):
         return self._scaled(np, np.float32, rows.astype(self.dtype, copy=False))
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **json.loads(self._settings)}
+        return {**super().get_config(), **json.loads(self._settings), "padding": self._padding}
 
     def _scaled(self, xp: Any, narrow: Any, x: Tensor) -> Tensor:
         filled = xp.where(xp.isnan(x), self._centres, x) if self.fills_gaps else x
@@ -75,4 +81,5 @@ class Standardize(keras.layers.Layer):
             parts.append(narrow(xp.equal(xp.take(filled, self._coded, axis=1), self._codes)))
         if self._gaps.size:
             parts.append(narrow(xp.isnan(xp.take(x, self._gaps, axis=1))))
-        return xp.concatenate(parts, axis=1)
+        z = xp.concatenate(parts, axis=1)
+        return xp.pad(z, [(0, 0), (0, self._padding)]) if self._padding else z

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import keras
@@ -20,7 +21,7 @@ from keras_eum._tasks import resolve_task
 from keras_eum.layers._omma import OMMA, runner_of
 from keras_eum.layers._recording import recording
 from keras_eum.layers._rule import context_names
-from keras_eum.serving import _gaps, _inputs
+from keras_eum.serving import _gaps, _inputs, _naming, _replacing
 
 # What `decide` may return, and `feedback` then takes.
 _ECHOED = ("probabilities", "decisions", "indices", "receipt", "mask")
@@ -39,8 +40,9 @@ def export_saved_model(
 ) -> None:
     """Writes a SavedModel that needs only TensorFlow, and whose OMMA layer keeps adapting.
 
-    `serving_default` changes nothing, and returns `probabilities` and, if the model ends
-    in `OMMA` or a `DecisionRule`, `decisions`. With OMMA there are also `decide`,
+    `serving_default` changes nothing. If the model ends in `OMMA` or a `DecisionRule`, it returns
+    `probabilities` and `decisions`, and otherwise `probabilities`, `logits` or `outputs`, whichever
+    is true. With OMMA there are also `decide`,
     `feedback`, `report`, `get_state`, `set_state` and `reset`, and forms of them for TF Serving's
     REST API; see `saved_models/README.md`.
 
@@ -52,7 +54,7 @@ def export_saved_model(
 
     Args:
         model: A Keras model, or a decision layer alone.
-        path: The folder to write.
+        path: The folder to write. An export in it is replaced in one step, and other files stay.
         state: `"internal"` keeps OMMA's state in the SavedModel. With `"external"` nothing
             in it changes: `decide` and `feedback` take `state`, and return the next one.
         jit_compile: Runs `decide` with XLA, which the server must then support.
@@ -74,7 +76,7 @@ def export_saved_model(
         archive.track(part)
     for name, function in signatures.items():
         archive.add_endpoint(name, function)
-    archive.write_out(os.fspath(path), verbose=False)
+    _replacing.write_whole(os.fspath(path), partial(archive.write_out, verbose=False))
 
 
 def _signature(function: Callable[[Named], Named], specs: Named) -> Any:
@@ -143,7 +145,7 @@ class _Export:
             named = {f"output_{i}": one for i, one in enumerate(flat)}
         if not calls:
             several = len(flat) > 1 or isinstance(outputs, dict)
-            return named if several else {"probabilities": flat[0]}, {}
+            return named if several else {_naming.name_of(flat[0]): flat[0]}, {}
         if len(calls) > 1 or not any(one is calls[0].decisions for one in flat):
             raise ValueError(
                 "`model` must have one decision layer, whose decisions are an output. Received: "

@@ -18,18 +18,25 @@ from sklearn.utils.validation import (
     validate_data,
 )
 
-from keras_eum import _arguments
+from keras_eum import _arguments, utilities
 from keras_eum._backend import on_tensorflow, to_numpy
+from keras_eum._keras_private import seeded_layers
 from keras_eum._objective import Objective
-from keras_eum._rows.arrays import dense, warn_if_misaligned
+from keras_eum._predicting import Batches
+from keras_eum._rows.arrays import dense
+from keras_eum._rows.pairing import check_paired, column_names, in_column_order
+from keras_eum._tables import encoding, frames
+from keras_eum._tables.model import TableModel, check_complete, fills_gaps
 from keras_eum._tasks import Task
-from keras_eum._workflow.fit import fit
-from keras_eum._workflow.networks import chained
+from keras_eum._workflow import networks, plans
+from keras_eum._workflow.finishing import check_certifiable, finished
+from keras_eum._workflow.members import Recipe, train_all
 from keras_eum.data._batches import counted_rows
+from keras_eum.layers._gap_check import GapCheck
 from keras_eum.layers._rule import margins
-from keras_eum.layers._standardize import Standardize
-from keras_eum.sklearn import _encoding, _frames, _network, _scaling
+from keras_eum.sklearn import _members, _network
 from keras_eum.sklearn._scoring import (
+    check_labels,
     numbered,
     positive_class,
     scored_classes,
@@ -39,8 +46,7 @@ from keras_eum.utilities._lookup import UtilityLike
 
 _FEWEST_ROWS_FOR_XLA = 1000
 _FLOATS = [np.float64, np.float32]
-_PASSED_ON = ["folds", "top_k", "batch_size", "learning_rate", "weight_decay", "max_epochs"]
-_PASSED_ON += ["patience", "validation_fraction", "confidence"]
+_PROBED_ROWS = 64
 
 
 class EUMClassifier(ClassifierMixin, BaseEstimator):
@@ -77,8 +83,9 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         random_state: Makes the fit repeatable.
         verbose: 1 shows a line for each network, and 2 for each epoch.
         folds: The number of networks, as in `keras_eum.fit`.
-        confidence: Keeps rows apart, and makes the bounds of a `Constrained` utility hold on
-            new rows with this probability, as in `keras_eum.fit`.
+        confidence: The bounds of a `Constrained` utility hold on new rows with this probability.
+            `"auto"` is 0.95 for a goal with bounds, as in `keras_eum.fit`.
+        find_copies: Copies of a row count once, as in `keras_eum.fit`.
 
     Attributes:
         model_: The Keras model from features to decisions, for `export_saved_model`. Its
@@ -89,10 +96,12 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         report_: The `report` of `keras_eum.fit`.
     """
 
-    # What pickles of release 0.1.0 lack.
+    # What pickles of earlier releases lack.
     folds: int | str = 1
-    confidence: float | None = None
-    _kinds: _frames.Kinds | None = None
+    confidence: float | str | None = None
+    find_copies: bool = True
+    _kinds: frames.Kinds | None = None
+    _label_names: list[str] | None = None
 
     def __init__(
         self,
@@ -112,7 +121,8 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         random_state: Any = None,
         verbose: int = 0,
         folds: int | str = "auto",
-        confidence: float | None = None,
+        confidence: float | str | None = "auto",
+        find_copies: bool = True,
     ) -> None:
         self.utility = utility
         self.pos_label = pos_label
@@ -130,6 +140,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         self.verbose = verbose
         self.folds = folds
         self.confidence = confidence
+        self.find_copies = find_copies
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> EUMClassifier:
         """Trains, calibrates and tunes the rule. A failure keeps the last fit.
@@ -172,10 +183,11 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The utility of `predict` on these rows."""
-        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight)
+        check_paired(X=X, y=y, sample_weight=sample_weight)
         predicted = self.predict(X)
+        check_labels("y", y)
         return utility_score(
-            y,
+            in_column_order("y", y, self._label_names),
             predicted,
             utility=self.utility,
             pos_label=self.classes_[self._positive] if self._task == "binary" else None,
@@ -184,6 +196,12 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
             else self.classes_,
             sample_weight=sample_weight,
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "model_" in state and not isinstance(self.model_, TableModel):  # of an earlier release
+            names = getattr(self, "feature_names_in_", None)
+            self._chain(*self.model_.layers, columns=None if names is None else list(names))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -196,25 +214,25 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         network, calibration, _ = self.model_.layers
         if self._kinds is not None:
-            table = _frames.read(X, self._kinds)
+            table = frames.read(X, self._kinds)
         else:
-            fills = any(isinstance(one, Standardize) and one.fills_gaps for one in network.layers)
-            table = self._numbers(X, self.model_.inputs[0].dtype, gaps=fills, reset=False)
-        return to_numpy(calibration(_encoding.outputs_of(network, table)))
+            X, dtype = self.model_.in_order(X), self.model_.inputs[0].dtype
+            table = self._numbers(X, dtype, gaps=fills_gaps(network), reset=False)
+        return to_numpy(calibration(encoding.outputs_of(network, table)))
 
     def _numbers(self, X: Any, dtype: Any, *, gaps: bool, reset: bool) -> Any:
-        X = _frames.as_numeric(X) if _is_frame(X) else X
+        X = frames.as_numeric(X) if _is_frame(X) else X
         x = validate_data(
             self, X, accept_sparse="csr", dtype=dtype, ensure_all_finite="allow-nan", reset=reset
         )
-        if not gaps and len(found := np.flatnonzero(np.isnan(x.sum(axis=0)))):
-            name = X.columns[found[0]] if _is_frame(X) else int(found[0])
-            cause = "`model` gets numbers as they are" if reset else "`fit` saw no gap"
-            raise ValueError(f"Column {name!r} of `X` holds NaN, but {cause}. Fill it in first.")
+        if not gaps:
+            check_complete(
+                x, X, "`model` gets numbers as they are" if reset else "`fit` saw no gap"
+            )
         return x
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> None:
-        units = _arguments.integer("hidden_units", self.hidden_units, least=1)
+        _arguments.integer("hidden_units", self.hidden_units, least=1, most=_arguments.MOST_UNITS)
         if isinstance(self.model, keras.layers.Layer) or not (
             self.model is None or callable(self.model)
         ):
@@ -222,60 +240,90 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
                 "`model` must be a function (n_features, n_outputs) that returns a new Keras "
                 f"model, so that each fit starts afresh. Received: model={self.model!r}."
             )
-        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight, groups=groups)
-        y = dense(validate_data(self, y=y, multi_output=True))
-        table, encoders, x = self._encoded(X)
-        check_consistent_length(x, y)
+        options = self.folds, self.validation_fraction, self.confidence, self.find_copies
+        holding = plans.Holding.of(utilities.get(self.utility), *options)
+        check_paired(X=X, y=y, sample_weight=sample_weight, groups=groups)
+        check_labels("y", y)
+        self._label_names, y = column_names(y), dense(validate_data(self, y=y, multi_output=True))
+        recipe, (table, kinds) = self._recipe(len(y)), self._table(X)
+        check_consistent_length(X if self._kinds else table, y)
         weights = np.ones(len(y)) if sample_weight is None else sample_weight
         counted = counted_rows(weights, y.shape[:1])
         # A row without weight makes no class.
         known, objective = self._encode(y[counted])
         y = np.zeros((len(y), *known.shape[1:]), known.dtype)
         y[counted] = known
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        rng = np.random.default_rng(seed)
+        # Until there are encoders, a batch holds its rows' numbers.
+        given = plans.given_rows("X", np.arange(len(y)), y, sample_weight, recipe.batch_size)
+        plan = plans.make_plan(given._replace(x=table), None, groups, objective, holding, rng)
+        check_certifiable(objective, plan)
+        with seeded_layers(seed):
+            network, trained, logits = self._train(table, kinds, plan, objective, recipe, rng)
+
+        def mean_outputs(batches: Batches) -> np.ndarray:
+            return encoding.outputs_of(network, encoding.rows_of(table, batches.rows))
+
+        done = finished(objective, plan, trained, mean_outputs, logits)
+        self._chain(network, done.calibration, done.rule, columns=column_names(X))
+        self.validation_scores_, self.report_ = trained[0].scores, done.report
+
+    def _train(
+        self,
+        table: Any,
+        kinds: frames.Kinds,
+        plan: plans.Plan,
+        objective: Objective,
+        recipe: Recipe,
+        rng: np.random.Generator,
+    ) -> tuple[keras.Model, list[Any], bool]:
+        """The network from the raw rows, what each member gave, and whether those are logits."""
+        each: list[encoding.Encoders] = [[] for _ in plan.folds]
+        if self.model is None or self._kinds:
+            each = _members.fitted_encoders(table, kinds, plan)
+        trains, columns = [train for train, _ in plan.folds], objective.num_labels
+        some = encoding.rows_of(table, trains[0].rows[:_PROBED_ROWS])
+        probe = dense(encoding.encoded(each[0], some)).astype("float32")
         if self.model is None:
-            is_bag = encoders[-1].has_bag
-            build = _network.builder(x, y, objective.num_labels, units, is_bag=is_bag)
+            build = _network.builder(table, each, trains, columns, self.hidden_units)
         else:
-            build = partial(self._own_network, x, objective.num_labels)
-        fitted = fit(
-            objective.utility,
-            build,
-            x,
-            y,
-            task=self._task,
-            groups=groups,
-            sample_weight=sample_weight,
-            seed=int(check_random_state(self.random_state).randint(2**31 - 1)),
-            from_logits=self.model is None or self.from_logits,
-            jit_compile=(on_tensorflow() and len(y) >= _FEWEST_ROWS_FOR_XLA) or "auto",
-            **self._options(),
-        )
-        members, calibration, rule = fitted.model.layers
-        self.model_ = chained(_encoding.behind(encoders, members, table), calibration, rule)
-        self.validation_scores_, self.report_ = fitted.scores[0], fitted.report
+            build = partial(_members.own_network, self.model, probe.shape[1], columns)
+        members: list[keras.Model] = []
+        for _ in each:
+            members.append(networks.new_network(build, members, probe))
+        logits = self.model is None or self.from_logits
+        if logits is None:
+            logits = networks.gives_logits(members[0], members[0](probe, training=False))
+        folds = _members.encoded_folds(table, each, plan)
+        trained = train_all(members, folds, probe, objective, logits, recipe, rng)
+        inputs = [keras.Input(probe.shape[1:]) for _ in members]
+        mean = networks.averaged(members, inputs, objective.task, logits)
+        mean = GapCheck(inputs=[("features", [])])([mean, inputs[0]])
+        together = keras.Model(inputs if len(inputs) > 1 else inputs[0], mean)
+        return encoding.behind(each, together, table), trained, logits
 
-    def _options(self) -> dict[str, Any]:
-        return {"verbose": min(int(self.verbose), 2), **{n: getattr(self, n) for n in _PASSED_ON}}
+    def _recipe(self, rows: int) -> Recipe:
+        # A user's own model may hold what XLA cannot compile.
+        compiles = self.model is None and on_tensorflow() and rows >= _FEWEST_ROWS_FOR_XLA
+        rates = self.batch_size, self.learning_rate, self.weight_decay
+        lengths = self.max_epochs, self.patience
+        return Recipe(None, *rates, *lengths, compiles or "auto", min(int(self.verbose), 2))
 
-    def _encoded(self, X: Any) -> tuple[Any, list[Any], Any]:
-        """The rows as `model_` takes them, the layers before the networks, and their outputs."""
-        kinds = _frames.kinds_of(X) if _is_frame(X) else {}
-        numbers = [kind for kind, _ in kinds.values() if kind in ("number", "code")]
-        codes = [place for place, kind in enumerate(numbers) if kind == "code"]
-        self._kinds = None if len(numbers) == len(kinds) else kinds
-        if self._kinds is None:
-            table = self._numbers(X, _FLOATS, gaps=self.model is None, reset=True)
-            if self.model is not None:
-                _scaling.warn_if_blurred(table)
-                return table, [], table.astype("float32", copy=False)
-            scaling = _scaling.fitted_scaling(table, codes=codes)
-            return table, [scaling], _encoding.encoded(scaling, table)
+    def _chain(self, *layers: Any, columns: list[str] | None) -> None:
+        columns = None if self._kinds else columns
+        self.model_ = networks.chained(*layers, columns=columns, kind=TableModel)
+        self.model_.remember_kinds(self._kinds)
+
+    def _table(self, X: Any) -> tuple[Any, frames.Kinds]:
+        """The rows as `model_` takes them, and what their columns are."""
+        kinds = frames.kinds_of(X) if _is_frame(X) else {}
+        is_numeric = all(kind in ("number", "code") for kind, _ in kinds.values())
+        self._kinds = None if is_numeric else kinds
+        if is_numeric:
+            return self._numbers(X, _FLOATS, gaps=self.model is None, reset=True), kinds
         validate_data(self, X, skip_check_array=True)
-        table = _frames.read(X, kinds)
-        columns = _frames.fitted_columns(table, kinds)
-        x = _encoding.encoded(columns, table)
-        scaling = _scaling.fitted_scaling(x, codes=codes, fill_gaps=True)
-        return table, [columns, scaling], _encoding.encoded(scaling, x)
+        return frames.read(X, kinds), kinds
 
     def _encode(self, y: np.ndarray) -> tuple[np.ndarray, Objective]:
         check_classification_targets(y)
@@ -289,6 +337,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
                     f"`y` has only one class, {self.classes_.tolist()}. Pass at least two."
                 )
             task = "binary" if len(self.classes_) == 2 else "multiclass"
+            _arguments.check_class_count("y", len(y), len(self.classes_))
         positive = None
         if task == "binary":
             positive = positive_class(self.utility, self.classes_, self.pos_label)
@@ -308,17 +357,6 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         return y.astype("int32"), Objective(
             numbered(self.utility, self.classes_, positive), task, columns, top_k
         )
-
-    def _own_network(self, x: Any, columns: int) -> keras.Model:
-        assert self.model is not None
-        network = self.model(x.shape[1], columns)
-        shape = tuple(network(keras.Input(x.shape[1:])).shape)
-        if shape[1:] != (columns,):
-            raise ValueError(
-                f"`model` must return {columns} output(s) for each row. Received: shape {shape}. "
-                "Size its last layer by `n_outputs`."
-            )
-        return network
 
 
 def _is_frame(X: Any) -> bool:

@@ -8,9 +8,12 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_eum._predicting import Batches
 from keras_eum._rows.arrays import dense
+from keras_eum._tables.encoding import Encoders, encoded, rows_of
 from keras_eum.layers._bins import Bins, fitted_bins
 from keras_eum.layers._dropout import QuickDropout
+from keras_eum.layers._standardize import Standardize
 
 _SAMPLED_ROWS = 50_000
 _FEWEST_BINS, _MOST_BINS, _MOST_BINS_IN_ALL = 8, 128, 768
@@ -20,15 +23,18 @@ _FEWEST_WIDE_COLUMNS, _MOST_WIDE_ROWS_FOR_A_COLUMN = 30, 25
 
 
 def builder(
-    x: Any, y: np.ndarray, outputs: int, units: int, *, is_bag: bool
+    table: Any, each: list[Encoders], trains: list[Batches], outputs: int, units: int
 ) -> Callable[[], keras.Model]:
-    bins = None if is_bag else _earned_bins(x, y)
-    is_wide = x.shape[1] >= max(_FEWEST_WIDE_COLUMNS, len(y) / _MOST_WIDE_ROWS_FOR_A_COLUMN)
+    """Each call builds the network for the next of these encoders, and of their training rows."""
+    scaling, y = each[0][-1], trains[0].y
+    is_bag, columns = isinstance(scaling, Standardize) and scaling.has_bag, scaling.width
+    is_wide = columns >= max(_FEWEST_WIDE_COLUMNS, len(y) / _MOST_WIDE_ROWS_FOR_A_COLUMN)
     dropout = float(np.clip(20 / np.sqrt(len(y)), 0.1, 0.5))
+    every_bins = iter([] if is_bag else _bins_of_one_size(table, each, trains))
 
     def build() -> keras.Model:
-        layers = [keras.Input((x.shape[1],), name="features")]
-        if bins is not None:
+        layers = [keras.Input((columns,), name="features")]
+        if bins := next(every_bins, None):
             layers.append(Bins(count=len(bins[0])))
             layers[-1].set_weights(bins)
         if is_bag or is_wide:
@@ -47,14 +53,25 @@ def builder(
     return build
 
 
-def _earned_bins(x: Any, y: np.ndarray) -> list[np.ndarray] | None:
+def _bins_of_one_size(table: Any, each: list[Encoders], trains: list[Batches]) -> list[Any]:
+    y, found = trains[0].y, []
     counts = np.sort(np.bincount(y))[:-1] if y.ndim == 1 else y.sum(axis=0)
     if np.median(counts) < _FEWEST_POSITIVES_FOR_BINS:
-        return None
-    sample = x[np.random.default_rng(0).permutation(len(y))[:_SAMPLED_ROWS]]
+        return []
+    for encoders, train in zip(each, trains, strict=True):
+        rows = np.random.default_rng(0).permutation(train.rows)[:_SAMPLED_ROWS]
+        if (bins := _earned_bins(encoded(encoders, rows_of(table, rows)), len(y))) is None:
+            return []
+        found.append(bins)
+    # A bin without a slope gives zero.
+    size = max(len(bins[0]) for bins in found)
+    return [[np.pad(part, (0, size - len(part))) for part in bins] for bins in found]
+
+
+def _earned_bins(sample: Any, rows: int) -> list[np.ndarray] | None:
     sample = sample.tocsc() if hasattr(sample, "tocsc") else sample
-    room, columns = min(_MOST_BINS_IN_ALL, len(y) // _ROWS_FOR_EACH_BIN), {}
-    for j in range(x.shape[1]):
+    room, columns = min(_MOST_BINS_IN_ALL, rows // _ROWS_FOR_EACH_BIN), {}
+    for j in range(sample.shape[1]):
         if len(np.unique(values := dense(sample[:, [j]]).ravel())) > 2:
             columns[j] = values
         if len(columns) * _FEWEST_BINS > room:

@@ -10,9 +10,8 @@ import numpy as np
 from scipy import sparse
 
 from keras_eum._rows.arrays import dense
-from keras_eum._warn import warn
+from keras_eum._tables.frames import commonest
 from keras_eum.layers._standardize import Standardize
-from keras_eum.sklearn._frames import commonest
 
 # A spread below this share of a column's size is lost in float32; below the next, in float64 too.
 _BLURRED, _NOISE = 1e-4, 1e-14
@@ -21,8 +20,10 @@ _MIDDLE = 3.3
 _FEWEST_BAG_COLUMNS, _FULLEST_BAG = 200, 0.15
 
 
-def fitted_scaling(x: Any, *, codes: Sequence[int] = (), fill_gaps: bool = False) -> Standardize:
-    """`codes` are the columns whose numbers name categories."""
+def fitted_scaling(
+    x: Any, *, codes: Sequence[int] = (), fill_gaps: bool = False, exact: bool = False
+) -> Standardize:
+    """`codes` are the columns whose numbers name categories. `exact` asks for float64."""
     centres, spreads, full, signed, has_gap = _statistics(x)
     varies = spreads > _NOISE * abs(centres)
     in_bag = varies & (full < 0.5) & ~signed
@@ -35,16 +36,8 @@ def fitted_scaling(x: Any, *, codes: Sequence[int] = (), fill_gaps: bool = False
         bag=np.flatnonzero(in_bag & is_bag).tolist(),
         levels=levels,
         gaps=np.flatnonzero(has_gap).tolist() if fill_gaps or has_gap.any() else None,
-        dtype="float64" if fill_gaps or _blurred(centres, spreads).any() else "float32",
+        dtype="float64" if exact or _blurred(centres, spreads).any() else "float32",
     )
-
-
-def warn_if_blurred(x: Any) -> None:
-    if x.dtype == np.float64 and (blurred := _blurred(*_statistics(x)[:2])).any():
-        warn(
-            f"Column {blurred.argmax()} of `X` does not survive the float32 that `model` gets. "
-            "Put a StandardScaler before the estimator."
-        )
 
 
 def _blurred(centres: np.ndarray, spreads: np.ndarray) -> np.ndarray:

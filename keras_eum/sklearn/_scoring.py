@@ -9,11 +9,12 @@ from sklearn import metrics
 from sklearn.utils.multiclass import type_of_target, unique_labels
 from sklearn.utils.validation import column_or_1d
 
-from keras_eum import utilities
+from keras_eum import _arguments, utilities
 from keras_eum._confusion import count
 from keras_eum._objective import Objective, needs_matrix, with_numbered_labels, without_context
-from keras_eum._rows.arrays import warn_if_misaligned
+from keras_eum._rows.arrays import as_array, check_no_gap
 from keras_eum._rows.labelled import read_rows
+from keras_eum._rows.pairing import check_paired
 from keras_eum._tasks import Task
 from keras_eum.utilities import Utility
 from keras_eum.utilities._lookup import UtilityLike
@@ -52,10 +53,22 @@ class _OnTheEstimatorsClasses(_Scorer):
     """A fold may lack a class, which must change neither the task nor a cost matrix's order."""
 
     def _score(self, method_caller: Any, estimator: Any, X: Any, y_true: Any, **kwargs: Any) -> Any:
+        check_labels("y", y_true)
+        check_paired(X=X, y=y_true)
         known = getattr(estimator, "classes_", None)
         if known is not None and type_of_target(y_true) != "multilabel-indicator":
             kwargs["classes"] = scored_classes(self._kwargs["utility"], known, y_true)
         return super()._score(method_caller, estimator, X, y_true, **kwargs)
+
+
+def check_labels(name: str, y: Any) -> None:
+    """scikit-learn would stumble over pandas' `NA` without naming it."""
+    if (
+        y is not None
+        and not hasattr(y, "toarray")
+        and (values := as_array(name, y)).dtype == object
+    ):
+        check_no_gap(name, values)
 
 
 def scored_classes(utility: UtilityLike, known: np.ndarray, y: Any) -> np.ndarray:
@@ -82,7 +95,8 @@ def utility_score(
     sample_weight: Any = None,
 ) -> float:
     task: Task = "multilabel"
-    warn_if_misaligned(y_true=y_true, y_pred=y_pred, sample_weight=sample_weight)
+    check_paired(y_true=y_true, y_pred=y_pred, sample_weight=sample_weight)
+    check_labels("y_true", y_true)
     if type_of_target(y_true) != "multilabel-indicator":
         y_true, y_pred = column_or_1d(y_true), column_or_1d(y_pred)
         classes = unique_labels(y_true, y_pred) if classes is None else np.asarray(classes)
@@ -103,6 +117,7 @@ def utility_score(
 
 
 def class_flags(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    _arguments.check_class_count("y", len(y), len(classes))
     flags = y[:, None] == classes
     if not (known := flags.any(axis=1)).all():
         raise ValueError(

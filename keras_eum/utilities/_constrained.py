@@ -64,7 +64,7 @@ class Constrained(Utility):
     objective, and around -1e12 for a user's own, whose range is unknown.
 
     >>> goal = eum.utilities.Constrained("precision", at_least={"recall": 0.9})
-    >>> rule = eum.decisions.tune_thresholds(goal, [1, 0, 1, 0], [0.9, 0.6, 0.3, 0.1])
+    >>> rule = eum.decisions.tune_thresholds(goal, [1, 0, 1, 0] * 50, [0.9, 0.6, 0.3, 0.1] * 50)
     >>> rule(np.array([0.9, 0.6, 0.3, 0.1])).numpy().tolist()
     [1.0, 1.0, 1.0, 0.0]
 

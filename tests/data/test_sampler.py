@@ -114,7 +114,7 @@ def test_every_kind_of_table_gives_the_same_rows(tmp_path, rng):
     rows, y = classes_of([30, 10])
     values = (rng.random((40, 3)) * (rng.random((40, 3)) < 0.4)).astype("float32")
     np.save(tmp_path / "x.npy", values)
-    frame = pd.DataFrame(values, index=rows[::-1])
+    frame = pd.DataFrame(values, index=100 - rows)
     x = {
         "row": rows,
         "tables": (
@@ -271,14 +271,22 @@ def test_a_large_array_is_copied_as_float32(rng):
         np.testing.assert_array_equal(found, expected[drawn])
 
 
-def test_counts_that_go_wrong_beyond_the_checked_rows_are_named(monkeypatch):
-    monkeypatch.setattr("keras_eum.data._census._CHECKED_ROWS", 3)
-    dataset = tf.data.Dataset.from_tensor_slices(classes_of([20, 20, 2]))
-    with pytest.raises(ValueError, match="adds up to 10 rows"):
-        stratified_stream(dataset, batch_size=4, class_counts=[5, 4, 1])
-    for counts, message in (([20, 20], "class_counts` lacks"), ([20, 20, 2, 2], "ran out")):
-        with pytest.raises(tf.errors.InvalidArgumentError, match=message):
-            list(stratified_stream(dataset, batch_size=4, class_counts=counts))
+@pytest.mark.slow
+def test_given_counts_are_checked_on_every_row():
+    y = np.repeat([0, 1, 0], [200_000, 100_000, 700_000]) * (np.arange(10**6) % 2)
+    dataset = tf.data.Dataset.from_tensor_slices((y, y))
+    with pytest.raises(ValueError, match="500000 at index 0, where 950000 were read"):
+        stratified_stream(dataset, batch_size=4, class_counts=[500_000, 500_000])
+
+
+@pytest.mark.parametrize(("later", "message"), [(2, "did not have"), (0, "ran out")])
+def test_a_dataset_that_changes_after_it_was_counted_is_named(later, message):
+    rare = tf.Variable(1)
+    dataset = tf.data.Dataset.range(40).map(lambda i: (i, rare * tf.cast(i % 4 == 0, tf.int32)))
+    batches = stratified_stream(dataset, batch_size=4)
+    rare.assign(later)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=f"{message}.*changed since"):
+        list(batches)
 
 
 @pytest.mark.parametrize("buffer_size", [64, 4096])
@@ -330,8 +338,8 @@ def test_a_column_that_would_not_survive_is_named(column):
         stratified_batches(pd.DataFrame({"a": 0.5, "culprit": column}), [0, 1, 0, 1], batch_size=2)
 
 
-def test_small_changes_of_a_large_float_warn():
-    with pytest.warns(UserWarning, match="Column 1 of `x` does not survive float32"):
+def test_small_changes_of_a_large_float_are_refused():
+    with pytest.raises(ValueError, match="Column 1 of `x` does not survive float32"):
         stratified_batches(np.stack([IDS % 2, IDS * 1.0], 1), [0, 1, 0, 1], batch_size=2)
 
 

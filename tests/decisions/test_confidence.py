@@ -7,11 +7,15 @@ import pytest
 from scipy import special, stats
 from sklearn import metrics
 
-from keras_eum.decisions import tune_thresholds
+from keras_eum.decisions import frank_wolfe, tune_thresholds
+from keras_eum.decisions._certify import certified_rule
+from keras_eum.decisions._problem import Problem
+from keras_eum.metrics import UtilityScore
 from keras_eum.utilities import Constrained
 from tests.support import score, stream
 
 FLOOR = Constrained("precision", at_least={"recall": 0.8})
+DRAWS = 200
 
 
 def chance_allows(draws, confidence):
@@ -36,11 +40,11 @@ def test_a_recall_floor_cuts_at_the_binomial_order_statistic(confidence):
         ("recall", {}, {"false_positive_rate": 0.1}),
     ],
 )
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_rates_hold_together_at_a_small_cost(objective, at_least, at_most, rng):
     p, y = stream("binary", 40_000)
     goal, found = Constrained(objective, at_least=at_least, at_most=at_most), {0.9: [], None: []}
-    for rows in rng.integers(len(y), size=(60, 2000)):
+    for rows in rng.integers(len(y), size=(DRAWS, 2000)):
         for confidence, results in found.items():
             cut = tune_thresholds(goal, y[rows], p[rows], confidence=confidence).thresholds()
             tn, fp, fn, tp = np.bincount(2 * y + (p[:, 0] >= cut))
@@ -51,8 +55,43 @@ def test_rates_hold_together_at_a_small_cost(objective, at_least, at_most, rng):
             missed += [true[name] > bound for name, bound in at_most.items()]
             results.append((any(missed), true[objective]))
     (misses, value), (plain_misses, plain_value) = (np.sum(one, axis=0) for one in found.values())
-    assert misses <= chance_allows(60, 0.9) < plain_misses
+    assert misses <= chance_allows(DRAWS, 0.9) < plain_misses
     assert value > 0.88 * plain_value
+
+
+def beta_rows(rng, count):
+    p = rng.beta(0.3, 2, count)
+    return p, rng.random(count) < p
+
+
+def true_rates(cut):
+    """The precision and the recall of a threshold on all of `beta_rows`' population."""
+    flagged, caught = stats.beta.sf(cut, 0.3, 2), stats.beta.sf(cut, 1.3, 2)
+    return {"precision": caught * 0.3 / 2.3 / flagged, "recall": caught}
+
+
+def cut_of(goal, y, p, **options):
+    """NaN, which misses no bound, where the rows are refused as too few."""
+    try:
+        return tune_thresholds(goal, y, p, **options).thresholds()[0]
+    except ValueError as error:
+        assert "No rule can be shown" in str(error)
+        return np.nan
+
+
+@pytest.mark.parametrize(
+    ("objective", "bounded", "bound"), [("precision", "recall", 0.8), ("recall", "precision", 0.45)]
+)
+@pytest.mark.sweep
+def test_by_default_a_floor_holds_on_new_rows(objective, bounded, bound, rng):
+    goal, draws = Constrained(objective, at_least={bounded: bound}), range(DRAWS)
+    samples = [beta_rows(rng, 1000) for _ in draws]
+    promised, plain = (
+        true_rates(np.array([cut_of(goal, y, p, **options) for p, y in samples]))[bounded]
+        for options in ({}, {"confidence": None})
+    )
+    assert np.sum(promised < bound) <= chance_allows(DRAWS, 0.95) < np.sum(plain < bound)
+    assert np.isnan(promised).sum() < DRAWS / 2
 
 
 @pytest.mark.slow
@@ -66,27 +105,66 @@ def test_rates_hold_together_at_a_small_cost(objective, at_least, at_most, rng):
     ],
 )
 def test_other_goals_hold_by_approximation(task, objective, bounded, bound, weighted, rng):
-    p, y = stream(task, 20_000)
+    p, y = stream(task, 50_000)
     weights = rng.lognormal(size=len(y)) if weighted else np.ones(len(y))
     goal, found = Constrained(objective, at_least={bounded: bound}), []
-    for rows in rng.integers(len(y), size=(10, 2500)):
-        options = {"task": task, "sample_weight": weights[rows], "confidence": 0.95}
-        rule = tune_thresholds(goal, y[rows], p[rows], **options)
-        found.append(score(bounded, y, rule(p), weights, task=task))
-    assert np.sum(np.array(found) < bound) <= chance_allows(10, 0.95)
+    metric = UtilityScore(bounded, task=task)
+    for rows in rng.integers(len(y), size=(DRAWS, 1200 if task == "multilabel" else 2500)):
+        rule = tune_thresholds(goal, y[rows], p[rows], task=task, sample_weight=weights[rows])
+        metric.reset_state()
+        found.append(float(metric(y, rule(p), weights)))
+    assert np.sum(np.array(found) < bound) <= chance_allows(DRAWS, 0.95)
     assert np.mean(found) < bound + 0.15
 
 
 @pytest.mark.slow
-def test_copies_need_groups(rng):
-    p, y = stream("binary", 20_000)
+def test_like_rows_need_groups(rng):
     misses = {True: 0, False: 0}
-    for rows in rng.integers(len(y), size=(30, 400)).repeat(20, axis=1):
+    for _ in range(DRAWS):
+        p, y = (np.repeat(part, 20) for part in beta_rows(rng, 600))
+        p = p * rng.uniform(0.999, 1, len(p))
         for grouped in misses:
-            options = {"confidence": 0.95, "groups": rows if grouped else None}
-            rule = tune_thresholds(FLOOR, y[rows], p[rows], **options)
-            misses[grouped] += np.mean(rule(p[y == 1])) < 0.8
-    assert misses[True] <= chance_allows(30, 0.95) < misses[False]
+            cut = cut_of(FLOOR, y, p, groups=np.arange(len(p)) // 20 if grouped else None)
+            misses[grouped] += not true_rates(cut)["recall"] >= 0.8
+    assert misses[True] <= chance_allows(DRAWS, 0.95) < misses[False]
+
+
+@pytest.mark.parametrize("goal", [FLOOR, Constrained("recall", at_least={"precision": 0.4})])
+def test_copied_rows_count_once(goal, rng):
+    p, y = beta_rows(rng, 2000)
+    copied = rng.permutation(np.r_[np.arange(2000), rng.choice(np.flatnonzero(y), 1500)])
+    assert cut_of(goal, y[copied], p[copied]) == cut_of(goal, y, p)
+    assert cut_of(goal, y[copied], p[copied], groups=np.arange(3500)) != cut_of(goal, y, p)
+
+
+@pytest.mark.parametrize("digits", [1, 2, 3, 4])
+def test_scores_that_tie_by_chance_are_no_copies(digits, rng):
+    p, y = beta_rows(rng, 20_000)
+    p = p.round(digits)
+    assert cut_of(FLOOR, y, p) == cut_of(FLOOR, y, p, groups=np.arange(len(p)))
+
+
+def test_other_rows_choose_among_the_certified_rules(rng):
+    goal, errors = Constrained("f1", at_least={"recall": 0.1}), {True: [], False: []}
+    for _ in range(100):
+        apart, others = (Problem(goal, *beta_rows(rng, 400)[::-1], None, None) for _ in range(2))
+        for is_helped, found in errors.items():
+            rule = certified_rule(apart, 0.95, 0, others if is_helped else None)
+            true = stats.hmean([*true_rates(rule.thresholds()[0]).values()])
+            found.append(apart.value_of(rule) - true)
+    assert abs(np.mean(errors[True])) < 0.012 and np.mean(errors[False]) > 0.03
+
+
+@pytest.mark.slow
+def test_a_bound_under_a_budget_keeps_a_margin():
+    (p, y), (new, y_new) = stream("multilabel", 4000), stream("multilabel", 100_000, seed=1)
+    goal = Constrained("recall_micro", at_least={"recall_macro": 0.67})
+    plain, promised = (
+        score("recall_macro", y_new, rule(new), task="multilabel")
+        for confidence in (None, 0.95)
+        for rule in [frank_wolfe(goal, y, p, task="multilabel", top_k=2, confidence=confidence)]
+    )
+    assert promised >= 0.67 and plain > 0.65
 
 
 def test_logits_give_the_same_decisions():
@@ -113,7 +191,8 @@ def test_what_cannot_be_promised_is_refused():
     p, y = stream("binary", 1000)
     impossible = Constrained("f1", at_least={"recall": 0.9}, at_most={"positive_rate": 0.05})
     for goal, confidence, message in [
-        (impossible, 0.9, "Loosen the bounds"),
+        (impossible, 0.95, r"nearest rule found, .* is 0\.\d+, .*Loosen the bounds"),
+        (impossible, None, "Loosen the bounds"),
         ("f1", 0.9, "has none"),
         (FLOOR, 1, "confidence=1"),
     ]:

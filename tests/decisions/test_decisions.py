@@ -143,7 +143,6 @@ def test_coordinate_ascent_takes_any_utility():
     )
 
 
-@pytest.mark.filterwarnings("error:The constraint")
 @pytest.mark.parametrize("fit", [tune_thresholds, frank_wolfe])
 @pytest.mark.parametrize(
     ("task", "objective", "floor", "bound"),
@@ -156,14 +155,14 @@ def test_coordinate_ascent_takes_any_utility():
 def test_offline_rules_meet_a_floor(fit, task, objective, floor, bound):
     p, y = stream(task, 1500)
     assert score(floor, y, p, task=task) < bound
-    decisions = fit(Constrained(objective, at_least={floor: bound}), y, p, task=task)(p)
+    goal = Constrained(objective, at_least={floor: bound})
+    decisions = fit(goal, y, p, task=task, confidence=None)(p)
     assert bound - 1e-6 <= score(floor, y, decisions, task=task) < bound + 0.03
     if task == "binary":
         precision, recall, _ = metrics.precision_recall_curve(y, p)
         assert metrics.precision_score(y, decisions) > precision[recall >= bound].max() - 0.01
 
 
-@pytest.mark.filterwarnings("error:The constraint")
 def test_coordinate_ascent_meets_a_cap():
     p, _ = stream("binary", 1000)
     decisions = block_coordinate_ascent(Constrained("recall", at_most={"positive_rate": 0.1}), p)
@@ -176,7 +175,7 @@ def test_coordinate_ascent_meets_a_cap():
 )
 def test_an_impossible_constraint_says_how_near_it_came(fit):
     p, y = stream("binary")
-    with pytest.warns(UserWarning, match=r"cannot be met.* is 0\.\d+, but must be at least 0.99"):
+    with pytest.raises(ValueError, match=r"cannot be met.* is 0\.\d+, but must be at least 0.99"):
         fit(Constrained("f1", at_least={"precision": 0.99, "recall": 0.99}), y, p)
 
 
@@ -190,11 +189,46 @@ def test_scores_that_float32_merges_are_named_and_the_remedy_works(rng):
     z, y = saturated(rng)
     p = special.expit(z)
     for fit in (tune_thresholds, frank_wolfe, lambda _, y, p: Calibration().adapt(p, y)):
-        with pytest.warns(UserWarning, match="all 1 in float32.*from_logits=True"):
+        with pytest.raises(ValueError, match="all 1 in float32.*from_logits=True"):
             fit("f1", y, p)
     rule = tune_thresholds("f1", y, special.logit(p), from_logits=True)
     best = max(metrics.f1_score(y, p >= t) for t in p[y])
     assert metrics.f1_score(y, rule(special.logit(p))) == pytest.approx(best)
+
+
+def test_ties_far_from_the_best_threshold_are_no_error(rng):
+    z = rng.normal(-10, 15, 20_000)
+    y = rng.random(len(z)) < special.expit(z / 8)
+    rule, p = tune_thresholds("f1", y, special.expit(z)), special.expit(z)
+    best = tune_thresholds("f1", y, z, from_logits=True)
+    assert metrics.f1_score(y, rule(p)) == pytest.approx(metrics.f1_score(y, best(z)), abs=1e-3)
+    with pytest.raises(ValueError, match="all 1 in float32"):
+        Calibration().adapt(p, y)
+
+
+@pytest.mark.parametrize("task", ["binary", "multiclass", "multilabel"])
+def test_rows_that_can_teach_no_rule_are_refused(task):
+    p, y = stream(task, 500)
+    name, backwards = "f1" if task == "binary" else "f1_macro", special.softmax(-np.log(p), axis=1)
+    for fit in (tune_thresholds, frank_wolfe):
+        with pytest.raises(ValueError, match="must rise with the label"):
+            fit(name, y, backwards if task == "multiclass" else 1 - p, task=task)
+        with pytest.raises(ValueError, match="must have positive and negative rows"):
+            fit(name, 0 * y, p, task=task)
+    with pytest.raises(ValueError, match="must have positive and negative rows"):
+        Calibration(task=task).adapt(p, 0 * y)
+
+
+@pytest.mark.parametrize("top_k", [None, 1])
+def test_frank_wolfe_loses_little_on_scores_that_are_not_calibrated(top_k):
+    p, y = stream("multilabel", 3000)
+    shifted = special.expit(special.logit(p) + np.array([4, -3, 3, 5]))
+    best, found = (
+        score("f1_macro", y, frank_wolfe("f1_macro", y, one, **options)(one), task="multilabel")
+        for one in (p, shifted)
+        for options in [{"task": "multilabel", "top_k": top_k}]
+    )
+    assert found > best - (0.05 if top_k else 0.005)
 
 
 @pytest.mark.filterwarnings("error")
@@ -222,11 +256,10 @@ def test_a_threshold_on_logits_has_any_scale_and_takes_infinity(scale):
     with np.errstate(divide="ignore"):
         z = scale * special.logit(p)
     for goal in ("f1", Constrained("precision", at_least={"recall": 1})):
-        rule = tune_thresholds(goal, y, z, from_logits=True)
-        np.testing.assert_array_equal(rule(z), tune_thresholds(goal, y, p)(p))
+        rule = tune_thresholds(goal, y, z, from_logits=True, confidence=None)
+        np.testing.assert_array_equal(rule(z), tune_thresholds(goal, y, p, confidence=None)(p))
 
 
-@pytest.mark.filterwarnings("error:The constraint")
 @pytest.mark.parametrize("seed", [0, 3])
 def test_frank_wolfe_meets_a_floor_that_one_threshold_meets(seed):
     rng = np.random.default_rng(seed)
@@ -238,7 +271,6 @@ def test_frank_wolfe_meets_a_floor_that_one_threshold_meets(seed):
     assert metrics.recall_score(y, decisions) >= 0.98 * recall[precision >= 0.8].max()
 
 
-@pytest.mark.filterwarnings("error:The constraint")
 def test_frank_wolfe_meets_a_floor_under_a_budget():
     p, y = stream("multilabel", 600, 5)
     goal = Constrained("recall_macro", at_least={"precision_macro": 0.7})

@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special
@@ -9,6 +10,7 @@ from sklearn.metrics import f1_score
 from sklearn.model_selection import cross_val_predict
 from sklearn.neighbors import KNeighborsClassifier
 
+from keras_eum import export_saved_model
 from keras_eum.layers import OMMA, Calibration
 from tests.support import TASKS, flags, stream
 
@@ -58,10 +60,24 @@ def test_separable_rows_and_absent_classes_stay_finite(task):
     np.testing.assert_array_equal(found > 0.5, y)
 
 
-def test_it_is_the_identity_until_adapted_and_keeps_its_width():
+def test_it_is_refused_until_adapted_and_keeps_its_width(tmp_path):
     p, y = stream("multilabel")
     layer = Calibration(task="multilabel")
-    np.testing.assert_allclose(layer(p), p, atol=1e-6)
+    model = keras.Sequential([keras.Input((4,)), layer])
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    for call in (
+        lambda: layer(p),
+        lambda: loaded.predict(p, verbose=0),
+        lambda: tf.function(model, jit_compile=True)(p),
+        lambda: export_saved_model(model, tmp_path / "export"),
+    ):
+        with pytest.raises(ValueError, match="never adapted"):
+            call()
+    assert not (tmp_path / "export").exists()
+    layer.adapt(p, y)
+    loaded.set_weights(model.get_weights())
+    np.testing.assert_allclose(loaded.predict(p, verbose=0), layer(p), atol=1e-6)
     with pytest.raises(ValueError, match="2 columns"):
         layer.adapt(p[:, :2], y[:, :2])
 
@@ -139,9 +155,8 @@ def test_weak_scores_on_few_rows_are_never_reversed(task, from_logits, rng):
 @pytest.mark.parametrize("task", TASKS)
 def test_scores_that_rank_backwards_are_named(task):
     p, y = stream(task, 2000)
-    with pytest.warns(UserWarning, match="lower for positive rows"):
-        layer = adapted(-as_logits(p, task), y, task=task, from_logits=True)
-    assert (layer.get_weights()[0] > 0).all()
+    with pytest.raises(ValueError, match="lower for positive rows"):
+        adapted(-as_logits(p, task), y, task=task, from_logits=True)
 
 
 def test_nearest_neighbours_lose_nothing_in_omma(shared):

@@ -285,11 +285,11 @@ def test_ragged_labels_are_named(wrap):
             call(wrap([[0, 2], [1]]), GOOD)
 
 
-def test_pandas_rows_in_different_orders_warn():
+def test_pandas_rows_in_different_orders_are_refused():
     p, y = stream("binary", 20)
     p, y = pd.DataFrame(p), pd.Series(y)
     for call in entry_points("binary"):
-        with pytest.warns(UserWarning, match="different orders"):
+        with pytest.raises(ValueError, match=r"indexes of .* disagree.*\.loc\["):
             call(y[::-1], p)
         with warnings.catch_warnings(action="error", category=UserWarning):
             call(y.set_axis(y.index + 100), p)

@@ -344,7 +344,7 @@ def test_names_that_tensorflow_refuses_are_changed_but_never_merged(tmp_path):
 
     served = export("unit price", "class", "_id", "né")
     given = {name: [float(i)] for i, name in enumerate(["unit_price", "class_", "x_id", "nu00e9"])}
-    assert served(**given)["probabilities"].numpy().tolist() == [[0, 1, 2, 3]]
+    assert served(**given)["outputs"].numpy().tolist() == [[0, 1, 2, 3]]
     for pair in (("price ($)", "price (%)"), ("Age", "age")):
         with pytest.raises(ValueError, match="cannot tell them apart"):
             export(*pair)

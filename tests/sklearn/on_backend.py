@@ -5,8 +5,10 @@ import pickle
 import keras
 import numpy as np
 
+import keras_eum as eum
 from keras_eum.sklearn import EUMClassifier
 from tests.sklearn.test_frames import SMALL, orders
+from tests.workflow.test_gaps import QUICK, is_refused, pooling
 
 
 def with_sigmoid(_, outputs):
@@ -23,4 +25,11 @@ for options, train, test in (
     ),
 ):
     fitted = EUMClassifier("f1", **SMALL | options).fit(*train)
+    np.testing.assert_array_equal(
+        fitted.model_.predict(test[0], verbose=0)[:, 0], fitted.predict(test[0])
+    )
     print(pickle.loads(pickle.dumps(fitted)).score(*test))
+
+goal = eum.utilities.Constrained("precision", at_least={"recall": 0.8})
+model = eum.fit(goal, pooling, x[..., None], x[:, 0] > 1, **QUICK).model
+assert is_refused(lambda: model.predict(np.array([[[np.nan], [1]]]), verbose=0))

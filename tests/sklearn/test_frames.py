@@ -13,8 +13,11 @@ from scipy import sparse
 from sklearn import metrics
 
 import keras_eum as eum
+from keras_eum._predicting import Batches
+from keras_eum._tables import encoding, frames
+from keras_eum._workflow.plans import Plan
 from keras_eum.layers._columns import day_numbers
-from keras_eum.sklearn import EUMClassifier, _encoding, _frames
+from keras_eum.sklearn import EUMClassifier, _members
 
 SMALL = {"hidden_units": 16, "batch_size": 64, "max_epochs": 4, "learning_rate": 0.02}
 SMALL |= {"random_state": 0, "folds": 2}
@@ -42,12 +45,11 @@ def orders(rows=900, seed=0):
 
 def encoded(frame, new=None):
     """What the networks get, without training any."""
-    estimator = EUMClassifier("f1")
-    _, encoders, x = estimator._encoded(frame)
-    if new is not None:
-        x = _frames.read(new, estimator._kinds)
-        for layer in encoders:
-            x = _encoding.encoded(layer, x)
+    table, kinds = EUMClassifier("f1")._table(frame)
+    rows = Batches.of("x", np.arange(len(frame)), np.zeros(len(frame)), None, 1)
+    plan = Plan([(rows, rows)], None, None, len(frame), False, None)
+    (encoders,) = _members.fitted_encoders(table, kinds, plan)
+    x = encoding.encoded(encoders, table if new is None else frames.read(new, kinds))
     return x.toarray() if sparse.issparse(x) else x
 
 
@@ -69,7 +71,8 @@ def test_a_raw_table_trains_pickles_and_exports_by_name(tmp_path):
     tensors = {name: tf.constant(values) for name, values in columns.items()}
     fitted.model_.save(tmp_path / "model.keras")
     model = keras.saving.load_model(tmp_path / "model.keras")
-    np.testing.assert_array_equal(model(tensors)[:, 0], fitted.predict(new))
+    for found in (model(tensors), model.predict(new), model.predict(columns)):
+        np.testing.assert_array_equal(found[:, 0], fitted.predict(new))
     np.testing.assert_allclose(type(model)(model.layers[:2])(tensors), p, atol=1e-5)
     eum.export_saved_model(model, tmp_path / "export")
     served = tf.saved_model.load(tmp_path / "export").signatures["serving_default"]

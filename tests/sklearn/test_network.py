@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
+from keras_eum._predicting import Batches
 from keras_eum.layers._bins import Bins, fitted_bins
 from keras_eum.layers._dropout import QuickDropout
 from keras_eum.sklearn import EUMClassifier, _network
@@ -54,8 +55,12 @@ def test_a_columns_bins_add_up_to_its_place_among_the_edges(rng):
 )
 def test_bins_are_earned_by_positives_and_by_rows_for_each_column(positives, columns, earned, rng):
     x, y = rng.normal(size=(10_000, columns)), (np.arange(10_000) < positives).astype(int)
-    network = _network.builder(x, y, 1, 4, is_bag=False)()
-    assert isinstance(network.layers[0], Bins) == earned
+    rows = Batches.of("x", x, y, None, 64)
+    trains = [rows.only(rows.rows[::2]), rows.only(rows.rows[1::2])]
+    build = _network.builder(x, [[fitted_scaling(x)]] * 2, trains, 1, 4)
+    first, second = build(), build()
+    assert isinstance(first.layers[0], Bins) == earned
+    assert [one.shape for one in first.weights] == [one.shape for one in second.weights]
 
 
 def test_dropout_drops_its_share_with_no_pattern():

@@ -105,7 +105,7 @@ def test_a_floor_and_a_model_that_ends_in_a_sigmoid():
 
     x, y = table("binary", 5000)
     goal = eum.utilities.Constrained("precision", at_least={"recall": 0.9})
-    fitted = EUMClassifier(goal, model=with_sigmoid, **SMALL).fit(x, y)
+    fitted = EUMClassifier(goal, model=with_sigmoid, confidence=None, **SMALL).fit(x, y)
     assert not fitted.model_.layers[1].from_logits
     assert fitted.model_.inputs[0].name == "features"
     assert metrics.recall_score(y, fitted.predict(x)) == pytest.approx(0.9, abs=0.03)
@@ -218,12 +218,15 @@ def test_labels_of_an_average_are_the_classes_themselves():
     )
 
 
-@pytest.mark.parametrize(("positives", "message"), [(2, "same rows train"), (9, "only 9 positive")])
+@pytest.mark.parametrize(("positives", "folds"), [(2, "auto"), (2, 1), (9, "auto")])
 @pytest.mark.slow
-def test_too_few_positives_to_validate_on_warn(positives, message):
+def test_a_few_positives_are_still_held_out_and_one_is_refused(positives, folds):
     x, _ = table("binary", 500)
-    with pytest.warns(UserWarning, match=message):
-        EUMClassifier("f1", model=linear, max_epochs=1).fit(x, np.arange(500) < positives)
+    estimator = EUMClassifier("f1", model=linear, max_epochs=1, folds=folds, random_state=0)
+    with pytest.warns(UserWarning, match=f"only {1 if folds == 1 else positives} positive"):
+        estimator.fit(x, np.arange(500) < positives)
+    with pytest.raises(ValueError, match="at least two of each class"):
+        estimator.fit(x, np.arange(500) < 1)
 
 
 @pytest.mark.slow

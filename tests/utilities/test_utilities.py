@@ -319,7 +319,9 @@ def test_a_utility_without_a_trade_off_warns(utility, task, top_k, gamed):
     calls = [lambda: eum.layers.OMMA(utility, task=task, top_k=top_k, num_labels=p.shape[1])]
     if top_k is None:
         calls.append(lambda: eum.losses.UtilityLoss(utility, task=task)(y, p))
-        calls.append(lambda: eum.decisions.tune_thresholds(utility, y, p, task=task))
+        calls.append(
+            lambda: eum.decisions.tune_thresholds(utility, y, p, task=task, confidence=None)
+        )
     if utility == "recall":
         calls.append(lambda: eum.decisions.frank_wolfe(utility, y, p))
         calls.append(lambda: eum.decisions.block_coordinate_ascent(utility, p))

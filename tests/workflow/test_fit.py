@@ -100,7 +100,7 @@ def test_with_groups_a_floor_holds_for_new_customers(rng):
 
     (x, y), (x_new, y_new) = customers(600), customers(2000)
     goal = eum.utilities.Constrained("precision", at_least={"recall": 0.9})
-    options = {**QUICK, "max_epochs": 8, "folds": 3}
+    options = {**QUICK, "max_epochs": 8, "folds": 3, "confidence": None}
     ids = pd.Series(np.repeat(np.arange(600), 5)).map("customer {}".format)
     mixed, grouped = (
         metrics.recall_score(y_new, eum.fit(goal, build, x, y, groups=g, **options).model(x_new))
@@ -231,7 +231,7 @@ def sharing():
         (lambda: {"folds": 0}, "folds=0"),
         (lambda: {"folds": 5, "groups": np.arange(200) % 3}, "3 groups"),
         (lambda: {"groups": [1, 2]}, "`groups` has shape"),
-        (lambda: {"groups": np.arange(200), "validation_data": table("binary")}, "both"),
+        (lambda: {"groups": np.arange(200), "validation_data": table("binary", seed=1)}, "64 rows"),
         (lambda: {"validation_data": table("binary")[0]}, r"must be \(x, y\)"),
         (lambda: {"y": np.zeros(200)}, "only one class"),
         (lambda: {"y": np.arange(200) // 199 * 2}, "Received: 2"),
@@ -270,7 +270,7 @@ def test_the_guarantee_rests_on_rows_that_chose_nothing_else(grouped):
 def test_too_few_rows_for_a_guarantee_cost_no_training(capsys):
     x, y = table("binary", 60)
     with pytest.raises(ValueError, match=r"on 60 rows\. It takes about"):
-        eum.fit(FLOOR, linear, x, y, confidence=0.95, **{**QUICK, "verbose": 1})
+        eum.fit(FLOOR, linear, x, y, **{**QUICK, "verbose": 1})
     assert "Network" not in capsys.readouterr().out
 
 
@@ -278,10 +278,11 @@ def test_too_few_rows_for_a_guarantee_cost_no_training(capsys):
 def test_a_report_on_rows_that_tuned_the_rule_says_so():
     x, y = table("binary", 900)
     options = {"validation_data": (x[300:], y[300:]), **QUICK}
-    tuned = eum.fit(FLOOR, linear, x[:300], y[:300], **options).report
-    apart = eum.fit(FLOOR, linear, x[:300], y[:300], confidence=0.9, **options).report
+    tuned = eum.fit(FLOOR, linear, x[:300], y[:300], confidence=None, **options).report
+    apart = eum.fit(FLOOR, linear, x[:300], y[:300], **options).report
     assert (tuned["rows"], apart["rows"]) == (600, 300)
     assert "optimistic" in str(tuned) and "optimistic" not in str(apart)
+    assert apart["recall"]["holds"] and apart["recall"]["exact"] and not tuned["recall"]["exact"]
 
 
 @pytest.mark.parametrize("from_logits", [True, False])

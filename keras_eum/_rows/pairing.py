@@ -1,0 +1,108 @@
+"""pandas pairs rows and columns by their labels, so its users do not expect pairing by position."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+_MOST_INPUTS = 100
+
+
+def check_paired(**given: Any) -> None:
+    """Refuses indexes that pair the rows otherwise than their positions do.
+
+    Either may be the right pairing: `pd.Series(scores)` numbers shuffled rows afresh.
+    """
+    indexes = [
+        (name, part.index)
+        for argument, parts in given.items()
+        for name, part in _named_parts(argument, parts)
+        if hasattr(part, "iloc")
+    ]
+    distinct: list[tuple[str, Any]] = []
+    for name, index in indexes:
+        if not any(index.equals(other) for _, other in distinct):
+            distinct.append((name, index))
+    for (first_name, first), (name, index) in combinations(distinct, 2):
+        row = _first_disagreement(first, index)
+        if row is not None:
+            raise ValueError(
+                f"The pandas indexes of `{first_name}` and `{name}` disagree. Received: "
+                f"{first.tolist()[row]!r} and {index.tolist()[row]!r} in row {row}. To pair rows "
+                f"by index, pass `{name}.loc[{first_name}.index]`; by position, pass "
+                f"`{name}.to_numpy()`."
+            )
+
+
+def column_names(table: Any) -> Any:
+    """For a DataFrame its names as text, and so for each in a dict or a tuple. Otherwise None."""
+    if hasattr(table, "iloc"):
+        return [str(name) for name in table.columns] if table.ndim == 2 else None
+    if isinstance(table, Mapping):
+        parts = {str(key): column_names(part) for key, part in table.items()}
+    elif _holds_tables(table):
+        parts = {str(i): column_names(part) for i, part in enumerate(table)}
+    else:
+        return None
+    return {key: names for key, names in parts.items() if names} or None
+
+
+def in_column_order(name: str, table: Any, names: Any) -> Any:
+    """`table`, with the columns of each DataFrame as in `names`, which `column_names` gave."""
+    if isinstance(names, Mapping) and isinstance(table, Mapping):
+        return {k: in_column_order(name, part, names.get(str(k))) for k, part in table.items()}
+    if isinstance(names, Mapping) and isinstance(table, tuple | list):
+        ordered = (in_column_order(name, p, names.get(str(i))) for i, p in enumerate(table))
+        return type(table)(ordered)
+    own = column_names(table) if names and hasattr(table, "iloc") else None
+    places = {column: place for place, column in enumerate(own or ())}
+    if own is None or own == list(names) or not places.keys() & set(names):
+        return table
+    is_complete = len(places) == len(own) and len(places.keys() & set(names)) == len(names)
+    if is_complete and not (_are_numbered(own) or _are_numbered(names)):
+        return table.iloc[:, [places[column] for column in names]]
+    if len(own) == len(names) and all(places.get(one, j) == j for j, one in enumerate(names)):
+        return table
+    raise ValueError(
+        f"The columns of `{name}` must be {list(names)!r:.200}. Received: {own!r:.200}. Select "
+        f"them in that order, or pass `{name}.to_numpy()` if their positions are right."
+    )
+
+
+def _holds_tables(parts: Any) -> bool:
+    """A model has a few inputs. A longer list is a list of rows."""
+    is_short = isinstance(parts, tuple | list) and len(parts) <= _MOST_INPUTS
+    return is_short and any(hasattr(part, "iloc") for part in parts)
+
+
+def _named_parts(name: str, parts: Any) -> list[tuple[str, Any]]:
+    if isinstance(parts, Mapping):
+        pairs = list(parts.items())
+    elif _holds_tables(parts):
+        pairs = list(enumerate(parts))
+    else:
+        return [(name, parts)]
+    return [one for key, part in pairs for one in _named_parts(f"{name}[{key!r}]", part)]
+
+
+def _first_disagreement(first: Any, second: Any) -> int | None:
+    if (len(first), first.nlevels) != (len(second), second.nlevels):
+        return None
+    shared = np.asarray(second.isin(first))
+    # Fresh numbers beside other labels say nothing, unless they are those labels.
+    if not shared.all() and any(one.equals(_numbers_like(one)) for one in (first, second)):
+        return None
+    moved = np.flatnonzero(shared & (first.to_numpy(object) != second.to_numpy(object)))
+    return int(moved[0]) if len(moved) else None
+
+
+def _numbers_like(index: Any) -> Any:
+    return index.to_frame().reset_index(drop=True).index
+
+
+def _are_numbered(names: Sequence[str]) -> bool:
+    """As pandas names the columns of an array, whatever their order was."""
+    return all(name == str(place) for place, name in enumerate(names))

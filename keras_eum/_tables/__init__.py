@@ -1,0 +1,1 @@
+"""From a table to what the estimator's networks take. A saved `model_` needs it to load."""

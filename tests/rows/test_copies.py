@@ -1,0 +1,96 @@
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import sparse
+
+from keras_eum._halves import prints_of
+from keras_eum._rows.copies import fingerprints, originals, unseen
+
+
+def sentences(rng, count):
+    return np.array([" ".join(f"w{i}" for i in rng.zipf(1.2, 9)) for _ in range(count)])
+
+
+def mixed(rng, count):
+    columns = {"city": rng.choice(["Oslo", "Lima"], count), "amount": rng.lognormal(size=count)}
+    return pd.DataFrame({**columns, "age": rng.integers(18, 90, count), "at": rng.random(count)})
+
+
+TELLING = {
+    "measures": lambda rng, n: rng.normal(size=(n, 20)),
+    "two measures": lambda rng, n: rng.normal(size=(n, 2)),
+    "images": lambda rng, n: rng.integers(256, size=(n, 8, 8, 3), dtype="uint8"),
+    "words": lambda rng, n: sparse.random(n, 3000, 0.01, "csr", random_state=rng).ceil(),
+    "sentences": sentences,
+    "mixed": mixed,
+}
+RECURRING = {
+    "8 flags": lambda rng, n: rng.random((n, 8)) < 0.5,
+    "20 flags": lambda rng, n: rng.random((n, 20)) < 0.5,
+    "rare flags": lambda rng, n: rng.random((n, 30)) < 0.05,
+    "related flags": lambda rng, n: (rng.random((n, 1)) < 0.5) ^ (rng.random((n, 24)) < 0.1),
+    "one-hot": lambda rng, n: np.hstack([np.eye(10)[rng.integers(10, size=n)] for _ in range(4)]),
+    "ratings": lambda rng, n: rng.integers(5, size=(n, 7)),
+    "merchants": lambda rng, n: np.char.add("The shop ", rng.integers(2500, size=n).astype(str)),
+    "merchants' flags": lambda rng, n: sparse.eye(2500).tocsr()[rng.integers(2500, size=n)],
+    "cases": lambda rng, n: rng.normal(size=(12, 20))[rng.integers(12, size=n)],
+    "blanks": lambda rng, n: np.where(rng.random((n, 1)) < 0.3, np.nan, rng.normal(size=(n, 5))),
+}
+
+
+def take(table, rows):
+    return table.iloc[rows] if hasattr(table, "iloc") else table[rows]
+
+
+@pytest.mark.parametrize("kind", TELLING)
+def test_over_sampled_rows_lead_to_their_originals(kind, rng):
+    x, y = TELLING[kind](rng, 900), np.arange(900) < 47
+    rows = np.r_[np.arange(900), rng.integers(47, size=806)]
+    np.testing.assert_array_equal(originals(*prints_of(take(x, rows), y[rows])), rows)
+
+
+@pytest.mark.parametrize("kind", RECURRING)
+def test_rows_that_recur_by_chance_are_no_copies_even_with_one_label_each(kind, rng):
+    x = RECURRING[kind](rng, 5000)
+    y = (fingerprints(x, 5000).rows >> np.uint64(40)) % 5 == 0
+    prints, labels = prints_of(x, y)
+    assert np.sum(originals(prints, labels) != np.arange(5000)) <= 5
+    known, new = np.arange(4000), np.arange(4000, 5000)
+    assert unseen(prints.take(known), labels[known], prints.take(new), labels[new]).mean() > 0.99
+
+
+def test_products_whose_labels_vary_are_no_copies(rng):
+    products = rng.integers(300, size=5000)
+    x, y = rng.normal(size=(300, 6))[products], rng.random(5000) < rng.beta(0.3, 2, 300)[products]
+    np.testing.assert_array_equal(originals(*prints_of(x, y)), np.arange(5000))
+
+
+@given(st.integers(0, 99), st.integers(1, 40))
+def test_a_rows_print_depends_on_its_values_alone(seed, width):
+    rng = np.random.default_rng(seed)
+    x = rng.integers(-1, 2, (60, width))
+    expected = fingerprints(x, 60)
+    padded = np.pad(x, [(0, 0), (0, 19)]).astype("int8")
+    forms = -(-1.0 * x), sparse.csc_array(x), pd.DataFrame(x), tf.constant(x), x.tolist(), padded
+    for form in (*forms, {"only": x}, tf.sparse.from_dense(x), tf.RaggedTensor.from_tensor(x)):
+        np.testing.assert_equal(tuple(fingerprints(form, 60)), tuple(expected))
+    np.testing.assert_array_equal(
+        expected.rows[:, None] == expected.rows, (x[:, None] == x).all(-1)
+    )
+
+
+def test_validation_rows_that_also_train_are_refused_unless_they_are_a_trace(rng):
+    x, y = rng.normal(size=(3000, 5)), np.arange(3000) % 10 == 0
+    known = prints_of(x[:2000], y[:2000])
+    for rows in (np.arange(50), np.arange(1900, 3000), np.r_[0:50:10, 2000:3000]):
+        with pytest.raises(ValueError, match="are training rows, such as row 0"):
+            unseen(*known, *prints_of(x[rows].astype("float32"), y[rows]))
+    rows = np.r_[1, 2000:3000, 2000]
+    counted = unseen(*known, *prints_of(x[rows], y[rows]))
+    assert np.flatnonzero(~counted).tolist() == [0, 1001]
+    flags = prints_of(x > 0, y)
+    with pytest.raises(ValueError, match="3,000 of its 3,000"):
+        unseen(*flags, *flags)
