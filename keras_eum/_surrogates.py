@@ -39,6 +39,15 @@ def smoothed(shares: Counts) -> Counts:
     return tp + extra, fp + extra, fn + extra, tn + extra
 
 
+def unsmoothed(probabilities: Tensor, task: Task, smoothing: float) -> Tensor:
+    """Without the floor that label smoothing teaches, which prices would take for false alarms."""
+    outcomes = probabilities.shape[-1] if task == "multiclass" else 2
+    above = ops.relu(ops.stop_gradient(probabilities) - smoothing / outcomes)
+    if task == "multiclass":
+        return ops.divide_no_nan(above, ops.sum(above, axis=-1, keepdims=True))
+    return ops.minimum(above / (1 - smoothing), 1.0)
+
+
 def exact(counts: Counts, prices: Counts) -> Tensor:
     """By the chain rule, this has the gradient of minus the utility of the counts."""
     return -sum(ops.sum(price * part) for price, part in zip(prices, counts, strict=True))

@@ -129,7 +129,15 @@ class UtilityLoss(keras.losses.Loss):
         counts = tuple(ops.where(invalid > 0, 0.0, part) for part in summed)
 
         shares = to_shares(counts)
-        priced = shares if price_at is None else to_shares(price_at(counts))
+        priced = counts
+        if self.label_smoothing:
+            sharp = _surrogates.unsmoothed(probabilities, rows.task, self.label_smoothing)
+            own = count(rows.labels, sharp, rows.weights, full_matrix=objective.full_matrix)
+            priced = tuple(
+                ops.where(invalid > 0, 0.0, one) for one in _backend.sum_over_replicas(own)
+            )
+        priced = priced if price_at is None else price_at(priced)
+        priced = shares if priced is counts else to_shares(priced)
         if self.gradient == "log":
             priced = _surrogates.smoothed(priced)
         total = ops.reshape(total_weight(counts), ())

@@ -167,7 +167,8 @@ def test_a_bound_is_certified_on_rows_that_chose_no_epoch():
     apart = best._halves.apart
     assert apart.sum() == 600 and best.best_epoch == 1
     assert eum.report(FLOOR, y[apart], best.rule(x[apart, :1]))["recall"]["holds"]
-    assert metrics.recall_score(y, plain.rule(x[:, :1])) == pytest.approx(0.8, abs=0.005)
+    tuned = eum.decisions.tune_thresholds(FLOOR, y, x[:, 0], from_logits=True, confidence=None)
+    assert plain.rule.thresholds() == tuned.thresholds() != best.rule.thresholds()
     assert ended((x, np.where(apart, 1, y))).scores == best.scores
 
 

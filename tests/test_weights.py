@@ -10,7 +10,7 @@ from sklearn import metrics
 import keras_eum as eum
 from keras_eum.losses import UtilityLoss
 from keras_eum.metrics import UtilityScore
-from tests.support import TASK_UTILITIES, flags, network, stream, table
+from tests.support import TASK_UTILITIES, network, stream, table
 
 X, Y = table("binary", 256)
 WEIGHTS = np.where(Y, 0.1, 1.0) / np.where(Y, 0.1, 1.0).mean()
@@ -82,14 +82,19 @@ def test_a_function_that_adds_two_losses_trains_as_extra_loss_does(added, jit_co
 def test_in_a_users_own_step_too():
     ours, p = UtilityLoss("f1"), special.expit(X[:, :1])
     step = tf.function(lambda *batch: (Both()(*batch), ours(*batch)))
-    added, alone = step(*map(tf.constant, (Y, p, WEIGHTS)))
+    added, alone = map(float, step(*map(tf.constant, (Y, p, WEIGHTS))))
     assert alone == pytest.approx(float(ours(Y, p, WEIGHTS)))
     assert added == pytest.approx(float(alone + 0.1 * np.mean(WEIGHTS * BCE(Y[:, None], p))))
 
 
 def test_where_a_function_cannot_be_weighted_it_is_refused():
     ours, model = UtilityLoss("f1"), same_network()
-    model.compile("sgd", tf.function(lambda t, p: ours(t, p)))
+
+    @tf.function
+    def traced(y_true, y_pred):
+        return ours(y_true, y_pred)
+
+    model.compile("sgd", traced)
     with pytest.raises(ValueError, match=r"`tf.function` of its own.*`extra_loss`"):
         model.fit(X, Y, sample_weight=WEIGHTS, **STEP)
     with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
@@ -102,34 +107,35 @@ def test_where_a_function_cannot_be_weighted_it_is_refused():
 @pytest.mark.parametrize(("task", "utility"), TASK_UTILITIES)
 def test_label_smoothing_softens_each_rows_target_and_leaves_the_counts(task, utility):
     p, y = stream(task)
-    logits = tf.constant(np.log(p) if task == "multiclass" else special.logit(p))
+    soft = 0.9 * p + 0.1 / (p.shape[1] if task == "multiclass" else 2)
 
-    def value_and_gradient(smoothing):
+    def value_and_gradient(p, smoothing):
+        logits = tf.constant(np.log(p) if task == "multiclass" else special.logit(p))
         loss = UtilityLoss(utility, task=task, from_logits=True, label_smoothing=smoothing)
         with tf.GradientTape() as tape:
             tape.watch(logits)
             value = UtilityLoss.from_config(loss.get_config())(y, logits)
         return float(value), tape.gradient(value, logits).numpy()
 
-    (value, plain), (same, smoothed), hard = (
-        value_and_gradient(0),
-        value_and_gradient(0.1),
-        flags(y, p),
-    )
-    target = 0.9 * hard + 0.1 / (p.shape[1] if task == "multiclass" else 2)
-    assert same == value
-    np.testing.assert_allclose(smoothed, plain / (p - hard) * (p - target), rtol=2e-3, atol=1e-8)
+    value, gradient = value_and_gradient(soft, 0.1)
+    assert value == value_and_gradient(soft, 0)[0]
+    # Outputs and targets are both softened, so each error is nine tenths of what it was.
+    plain = value_and_gradient(p, 0)[1]
+    if task == "multiclass":  # whose costs also weigh the other classes by their probability
+        gradient, plain = (one / abs(one).sum(1, keepdims=True) for one in (gradient, plain))
+        plain /= 0.9
+    np.testing.assert_allclose(gradient, 0.9 * plain, rtol=1e-3, atol=1e-7)
 
 
 @pytest.mark.slow
 def test_label_smoothing_does_not_flag_more_rows_of_a_rare_class(rng):
     y = rng.random(60_000) < 0.0026
     x = rng.normal(size=(60_000, 4)) + np.outer(y, [3, 0, 0, 0])
-    model = keras.Sequential([keras.layers.Dense(16, "relu"), keras.layers.Dense(1, "sigmoid")])
-    model.compile(keras.optimizers.Adam(0.01), UtilityLoss("f1", label_smoothing=0.1))
-    model.fit(eum.data.stratified_batches(x, y, batch_size=512, seed=0), epochs=8, verbose=0)
-    best = max(metrics.f1_score(y, x[:, 0] > cut) for cut in np.arange(2.5, 4, 0.1))
-    assert metrics.f1_score(y, model(x) >= 0.5) > best - 0.05
+    model = keras.Sequential([keras.layers.Dense(1, "sigmoid")])
+    loss = UtilityLoss("f1", label_smoothing=0.1)
+    model.compile(keras.optimizers.Adam(0.01), loss, steps_per_execution=50)
+    model.fit(eum.data.stratified_batches(x, y, batch_size=512, seed=0), epochs=12, verbose=0)
+    assert y.mean() < np.mean(model(x) >= 0.5) < 0.01 and 0.04 < np.median(model(x)) < 0.07
 
 
 def test_label_smoothing_needs_a_cross_entropy():

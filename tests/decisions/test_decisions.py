@@ -189,7 +189,7 @@ def test_scores_that_float32_merges_are_named_and_the_remedy_works(rng):
     z, y = saturated(rng)
     p = special.expit(z)
     for fit in (tune_thresholds, frank_wolfe, lambda _, y, p: Calibration().adapt(p, y)):
-        with pytest.raises(ValueError, match="all 1 in float32.*from_logits=True"):
+        with pytest.raises(ValueError, match=r"all 1 in float32.*from_logits=True"):
             fit("f1", y, p)
     rule = tune_thresholds("f1", y, special.logit(p), from_logits=True)
     best = max(metrics.f1_score(y, p >= t) for t in p[y])
