@@ -26,6 +26,7 @@ NAMES = (
     "floor",
     "estimator",
     "promises",
+    "leaks",
     "coverage",
     "bounds",
     "context",

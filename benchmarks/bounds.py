@@ -42,8 +42,10 @@ def run(name: str, bounded: str, bound: float, quick: bool) -> Record:
     goal = eum.utilities.Constrained(objective, **{side: {bounded: bound}})
 
     cold, corrected = eum.layers.OMMA(goal), eum.layers.OMMA(goal, correction_rate=0.01)
-    frozen = eum.decisions.tune_thresholds(goal, rows.y_validation, rows.p_validation)
-    hindsight = eum.decisions.tune_thresholds(goal, rows.y, rows.p)
+    frozen = eum.decisions.tune_thresholds(
+        goal, rows.y_validation, rows.p_validation, confidence=None
+    )
+    hindsight = eum.decisions.tune_thresholds(goal, rows.y, rows.p, confidence=None)
 
     def streamed(omma: eum.layers.OMMA, rows: streams.Stream, *, warm: bool) -> np.ndarray:
         omma.reset_state()

@@ -60,7 +60,8 @@ def run(data: str, model: str, seed: int, quick: bool) -> Record:
         fitted = MODELS[model](seed).fit(*train)
         sigmoid = CalibratedClassifierCV(FrozenEstimator(fitted)).fit(x_val, y_val)
         layer = eum.layers.Calibration()
-        layer.adapt(fitted.predict_proba(x_val)[:, -split.columns :], y_val)
+        # As the layer will get them. In float64, naive Bayes' would be refused for its logits.
+        layer.adapt(fitted.predict_proba(x_val)[:, -split.columns :].astype("float32"), y_val)
     raw, theirs = (one.predict_proba(x)[:, -split.columns :] for one in (fitted, sigmoid))
     ours = layer(raw).numpy()
     brier = [np.mean((p - split.flags(y)) ** 2) for p in (ours, raw, theirs)]

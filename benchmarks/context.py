@@ -42,12 +42,12 @@ def run(name: str, seed: int, quick: bool) -> Record:
         omma.restart_count()
         return streams.with_feedback(omma, rows, DELAY, context=context)
 
-    def frozen(**options: Any) -> Any:
-        rule = tune_thresholds(goal, *validation, context=known, **options)
+    def frozen(confidence: float | None = None) -> Any:
+        rule = tune_thresholds(goal, *validation, context=known, confidence=confidence)
         return rule({"probabilities": rows.p, **context})
 
     decisions = {
-        "One threshold": tune_thresholds(plain, *validation)(rows.p),
+        "One threshold": tune_thresholds(plain, *validation, confidence=None)(rows.p),
         "With context": frozen(),
         "With context, `confidence=0.95`": frozen(confidence=0.95) if name == "Adult" else None,
         "OMMA, no context": online(plain, None, None) if name == "Flights" else None,

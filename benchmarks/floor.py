@@ -32,7 +32,10 @@ def run(dataset: str, method: str, seed: int, quick: bool) -> Record:
     def at_floor(checkpoint: int) -> float:
         p, y = training.probabilities(trained.validation[checkpoint], "binary"), data.validation[1]
         return training.score(
-            GOAL, data.flags(y), eum.decisions.tune_thresholds(GOAL, y, p)(p), "binary"
+            GOAL,
+            data.flags(y),
+            eum.decisions.tune_thresholds(GOAL, y, p, confidence=None)(p),
+            "binary",
         )
 
     decisions = training.tuned_decisions(

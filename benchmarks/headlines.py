@@ -10,7 +10,7 @@ from benchmarks import promises, steps, suite
 from benchmarks.estimator import ENTROPY, OURS, SINGLE, lead, mean_f1
 from benchmarks.harness import Record, distinct, kept_records, load, values
 
-TIE = 0.01
+TIE = 0.015  # what docs/results.md calls noise
 
 
 def own_gain(records: list[Record]) -> str:
@@ -74,9 +74,9 @@ def guarantee(records: list[Record]) -> str:
     (found,) = (r for r in records if r["case"][0] == "adult" and r["case"][2] == "precision")
     plain, ours = (np.transpose(found["found"][one]) for one in (promises.PLAIN, promises.OURS))
     return (
-        f"**A tuned floor fails on new rows about half the time.** On Adult, a recall of "
+        f"**A hand-tuned floor fails on new rows about half the time.** On Adult, a recall of "
         f"{found['case'][3]['recall']} was missed in {plain[1].sum():.0f} of {found['splits']} "
-        f"draws, and with {promises.OURS} in {ours[1].sum():.0f}. That cost precision: "
+        f"draws, and with our default margin in {ours[1].sum():.0f}. That cost precision: "
         f"{ours[0].mean():.3f} against {plain[0].mean():.3f}."
     )
 

@@ -46,8 +46,9 @@ def run(case: Case, quick: bool) -> Record:
     """The test rows are the population, so that a rule's true figures are known exactly."""
     pool = streams.load(case.dataset, quick)
     goal = eum.utilities.Constrained(case.objective, at_least=case.at_least, at_most=case.at_most)
-    tune = partial(eum.decisions.tune_thresholds, goal, task=pool.task)
-    methods: dict[str, Any] = {OURS: partial(tune, confidence=CONFIDENCE), PLAIN: tune}
+    # Each draw is a row of its own, also where it repeats another.
+    tune = partial(eum.decisions.tune_thresholds, goal, task=pool.task, groups=np.arange(case.rows))
+    methods: dict[str, Any] = {OURS: tune, PLAIN: partial(tune, confidence=None)}
     if pool.task == "binary":  # on several labels, MAPIE bounds only a mean over rows
         grid = np.unique(np.quantile(pool.p_validation, 1 - np.geomspace(1e-3, 1, 300)))
         finer = {"list_predict_params": grid, "fwer_method": "fixed_sequence"}

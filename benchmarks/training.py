@@ -221,7 +221,9 @@ def tuned_decisions(data: Split, run: Run, utility: Any, checkpoint: int | None 
     if checkpoint is None:
         checkpoint = best_checkpoint(data, run, utility, tuned=True)
     validation = probabilities(run.validation[checkpoint], data.task)
-    rule = eum.decisions.tune_thresholds(utility, data.validation[1], validation, task=data.task)
+    rule = eum.decisions.tune_thresholds(
+        utility, data.validation[1], validation, task=data.task, confidence=None
+    )
     return rule(probabilities(run.test(checkpoint), data.task))
 
 

@@ -70,9 +70,9 @@ def fit(loss=None):
         "y": train["late"],
         "validation_data": (columns(april), april["late"]),
     }
-    return eum.fit(
-        GOAL, build_network, **rows, loss=loss, max_epochs=arguments.epochs, patience=4, seed=0
-    )
+    # The weather drifts, so no margin on April's rows would promise anything: OMMA keeps the floor.
+    options = {"confidence": None, "max_epochs": arguments.epochs, "patience": 4, "seed": 0}
+    return eum.fit(GOAL, build_network, **rows, loss=loss, **options)
 
 
 def export(fitted, path):

@@ -25,7 +25,7 @@ def build_network():
     return keras.Sequential([features, keras.layers.Dense(64, "relu"), keras.layers.Dense(1)])
 
 
-fitted = eum.fit(GOAL, build_network, x, y, folds=1, confidence=0.95, seed=0, verbose=0)
+fitted = eum.fit(GOAL, build_network, x, y, folds=1, seed=0, verbose=0)
 print("A fixed rule, with a margin that keeps recall at 0.8 or more on new rows:")
 print(eum.report(GOAL, y_new, fitted.model(x_new)))
 

@@ -14,16 +14,31 @@ from tests.support import ROOT
 
 PAGES = [
     ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
     ROOT / "saved_models" / "README.md",
     *sorted(ROOT.glob("docs/**/*.md")),
 ]
 
 
 BLOCKS = r"```python\n([^`]*(?:`[^`]+)*)```(?:\n\n```text\n((?s:.*?))```)?"
+FRACTION = r"\d+\.\d*"
 
 
-def figures_in(text):
-    return [float(number) for number in re.findall(r"\d+\.?\d*", text)]
+def check_alike(printed, shown):
+    """Words, verdicts and whole numbers are equal, and a fraction is within a hundredth."""
+    (words, figures), (shown_words, shown_figures) = (
+        (re.sub(FRACTION, " ", text).split(), [float(one) for one in re.findall(FRACTION, text)])
+        for text in (printed, shown)
+    )
+    assert words == shown_words, printed
+    assert figures == pytest.approx(shown_figures, abs=0.0101), printed
+
+
+@pytest.mark.parametrize("printed", ["0.560  holds, 20", "0.849  missed, 20", "0.849  holds, 21"])
+def test_another_figure_verdict_or_count_is_noticed(printed):
+    check_alike("0.85 holds, 20", "0.849  holds, 20")
+    with pytest.raises(AssertionError):
+        check_alike(printed, "0.849  holds, 20")
 
 
 def assumed_names():
@@ -44,9 +59,7 @@ def test_the_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, cap
         exec(compile(code, page.name, "exec"), names)
         printed = capsys.readouterr().out
         if shown:
-            # Training differs between processors, and a tuned threshold may jump with it.
-            room = 0.3 if "fit(" in code else 0.02
-            assert figures_in(printed) == pytest.approx(figures_in(shown), abs=room)
+            check_alike(printed, shown)
 
 
 @pytest.mark.slow
@@ -103,6 +116,10 @@ def test_every_benchmark_has_its_place():
 def test_the_headlines_are_those_of_the_records(page):
     block = f"<!-- headlines -->\n{headlines.report()}\n<!-- /headlines -->"
     assert block in (ROOT / page).read_text()
+
+
+def test_the_headlines_call_a_tie_what_the_results_call_noise():
+    assert f"under about {headlines.TIE} are noise" in (ROOT / "docs" / "results.md").read_text()
 
 
 def test_the_api_reference_is_current():

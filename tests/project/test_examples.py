@@ -71,7 +71,7 @@ def test_recall_floor(run):
     x, y = make_classification(12_000, 6, weights=[0.95], flip_y=0, class_sep=1.5, random_state=0)
     np.savez("rare.npz", x=x, y=y)
     precision, recall = run("recall_floor.py", "--data=rare.npz", "--epochs=4")
-    assert precision > 0.3 and recall == pytest.approx(0.9, abs=0.07)
+    assert precision > 0.15 and recall >= 0.9
 
 
 def test_tagging(run):
@@ -95,4 +95,4 @@ def test_fraud_amounts(run):
 
 def test_group_recall(run):
     _, shared_south, _, north, south, _ = run("group_recall.py")
-    assert shared_south < 0.7 and [north, south] == pytest.approx([0.8, 0.8], abs=0.02)
+    assert shared_south < 0.7 and 0.8 <= min(north, south) <= max(north, south) < 0.85
