@@ -117,8 +117,11 @@ def calibrations():
     for task in ("binary", "multiclass", "multilabel"):
         p, y = stream(task)
         layer = eum.layers.Calibration(task=task)
+        model = keras.Sequential([keras.Input(p.shape[1:]), layer])
         with pytest.raises(ValueError, match="never adapted"):
-            keras.Sequential([keras.Input(p.shape[1:]), layer]).predict(p, verbose=0)
+            model(p)
+        if keras.backend.backend() == "jax":  # whose compiled code cannot raise
+            assert np.isnan(model.predict(p, verbose=0)).all()
         layer.adapt(p**2 / 2, y)
         found.append(layer(p))
     return found

@@ -32,6 +32,45 @@ def test_lookup_tables():
     assert table.lookup(tf.constant("cat")) == words(["cat"])[0, 0]
 
 
+def test_a_loss_s_settings():
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=3)
+    assert {"from_logits": True, "ignore_class": 3}.items() <= _keras_private.settings_of(
+        loss
+    ).items()
+
+
+def test_the_frames_of_a_training_step():
+    seen = {}
+
+    def loss(y_true, y_pred):
+        seen["outer"] = _keras_private.enclosing_loss()
+        seen["class_weight"] = _keras_private.running_fit()["class_weight"]
+        return keras.losses.mean_squared_error(y_true, y_pred)
+
+    def metric(y_true, y_pred):
+        seen["weights"] = _keras_private.withheld_weights()
+        return y_pred
+
+    callback = keras.callbacks.LambdaCallback(
+        on_train_begin=lambda _: seen.update(callbacks=_keras_private.running_callbacks())
+    )
+    model, y = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), np.eye(2)[:, :1]
+    model.compile("sgd", loss=loss, metrics=[metric], run_eagerly=True)
+    model.fit(y, y, class_weight={0: 2, 1: 3}, callbacks=[callback], shuffle=False, verbose=0)
+    assert seen["class_weight"] == {0: 2, 1: 3} and callback in seen["callbacks"]
+    assert {"y_pred", "in_mask"} <= set(seen["outer"])
+    for weights in (seen["weights"], seen["outer"]["sample_weight"]):
+        assert np.ravel(weights).tolist() == [3, 2]
+
+
+def test_layers_draw_their_seeds_from_us():
+    def seed_of_a_layer(seed):
+        with _keras_private.seeded_layers(seed):
+            return keras.initializers.GlorotUniform().seed
+
+    assert seed_of_a_layer(1) == seed_of_a_layer(1) != seed_of_a_layer(2)
+
+
 def test_symbolic_build():
     parameters = inspect.signature(keras.Model._maybe_symbolic_build).parameters
     assert list(parameters) == ["self", "iterator", "data_batch"]

@@ -87,7 +87,8 @@ def test_pickled_estimators_and_scorers_with_utility_objects(name, folder):
     np.testing.assert_array_equal(
         flags.any(axis=1), stored["predict"] != "ok" if name == "constrained" else True
     )
-    assert estimator.set_params(max_epochs=20).fit(x, y).predict(x).shape == y.shape
+    estimator.set_params(hidden_units=16, max_epochs=20, learning_rate=0.03)
+    assert estimator.fit(x, y).predict(x).shape == y.shape
 
 
 def test_every_pickled_utility(folder):

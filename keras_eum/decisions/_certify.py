@@ -6,6 +6,7 @@ one fails. A wrong one is then passed only if the first wrong one is, which one 
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -39,11 +40,14 @@ _TIGHTENINGS, _STEPS_BETWEEN, _STARTS = (1.0, 0.8, 0.55, 0.3, 0.1, -0.15), 8, 3
 # Rules under a budget cannot be mixed that way, so they are tuned at closer steps.
 _BUDGETED_TIGHTENINGS = (0.55, 0.3, 0.2, 0.1, 0.05, 0.0)
 _TUNING_SHARE = 1 / 3
+# Where each test takes a jackknife, only this many thresholds are tried.
+_TRIED_THRESHOLDS = 48
+_GROWTHS_OF_ROWS = 1.1 ** np.arange(150)
 _OR_NONE = "With confidence=None, only the given rows must meet them."
 
 
 class _Path(NamedTuple):
-    """Rules from safe to bold, each made when it is needed."""
+    """Rules from safe to bold, each made when it is needed, and good until the next is."""
 
     rule: Callable[[int], DecisionRule]
     length: int
@@ -80,8 +84,13 @@ def certified_rule(
     objective, risk, rows = problem.objective, 1 - confidence, rows or len(problem.labels)
     problem, bounded = without_copies(problem), _bounded(objective)
     has_one_threshold = objective.task == "binary" and not objective.views
-    if has_one_threshold and problem.sample.is_plain and all(map(_direction, bounded)):
+    directions = set(map(_direction, bounded)) if has_one_threshold else {0}
+    if 0 not in directions and problem.sample.is_plain:
         return _among_all_thresholds(problem, others, risk, rows)
+    if directions in ({1}, {-1}) and not any(map(_is_precision, bounded)):
+        check_enough_rows(objective, problem.sample, confidence, rows)
+        path = _threshold_path(problem, directions.pop())
+        return _along(path, problem, others or problem, risk, rows)
     tuning = others
     if tuning is None:
         units = problem.sample.num_units
@@ -158,6 +167,21 @@ def _among_all_thresholds(
     return tuner.rule(thresholds[chosen : chosen + 1])
 
 
+def _threshold_path(problem: Problem, direction: int) -> _Path:
+    """Bounds that all want more flags, or all fewer, give the order, so no rows need propose it."""
+    tuner = Tuner(problem)
+    assert isinstance(tuner.sweeps, LabelSweeps)
+    thresholds, cells = tuner.sweeps.cuts[0]
+    safest = len(thresholds) - 1 if direction > 0 else 0
+    is_met = problem.objective.violations(tuple(cells[..., None])).max(axis=-1) <= 0
+    # They are spread evenly over the positives that may be missed, or the rows that may be flagged.
+    amounts = cells[0] if direction > 0 else cells[0] + cells[1]
+    allowed = np.append(amounts[is_met], amounts[safest])
+    places = np.searchsorted(amounts, np.linspace(allowed.min(), allowed.max(), _TRIED_THRESHOLDS))
+    path = thresholds[np.union1d(places, [safest])][::-direction]
+    return _Path(lambda place: tuner.trial(path[place : place + 1]), len(path), [0])
+
+
 def _swept_path(tuner: Tuner, objective: Objective, shrinkage: float) -> _Path:
     tuners = [tuner.for_goal(objective.tightened(part)) for part in _TIGHTENINGS]
     tuned = [(one.levels(shrinkage), one) for one in tuners]
@@ -170,7 +194,7 @@ def _swept_path(tuner: Tuner, objective: Objective, shrinkage: float) -> _Path:
     path = [tuner.between(safe, bold, part) for safe, bold in pairwise(anchors) for part in parts]
     path.append(anchors[-1])
     starts = list(range(0, len(path), _STEPS_BETWEEN)[:_STARTS])
-    return _Path(lambda place: tuner.rule(path[place]), len(path), starts)
+    return _Path(lambda place: tuner.trial(path[place]), len(path), starts)
 
 
 def _budgeted_path(tuning: Problem) -> _Path:
@@ -250,10 +274,11 @@ def _pass(bounded: list[Quantity], estimates: Sequence[Estimate], risk: float) -
 
 def _growth_needed(bounded: list[Quantity], estimates: Sequence[Estimate], risk: float) -> float:
     """By what factor the rows must grow for some candidate to pass."""
-    for factor in 1.1 ** np.arange(150):
-        if _pass(bounded, [one.with_more_rows(factor) for one in estimates], risk).any():
-            return factor
-    return math.inf
+
+    def suffices(factor: float) -> bool:
+        return bool(_pass(bounded, [one.with_more_rows(factor) for one in estimates], risk).any())
+
+    return [*_GROWTHS_OF_ROWS, math.inf][bisect.bisect_left(_GROWTHS_OF_ROWS, True, key=suffices)]
 
 
 def _not_shown(problem: Problem, risk: float, rows: int, factor: float) -> ValueError:

@@ -20,6 +20,7 @@ class Tuner:
     def __init__(self, problem: Problem) -> None:
         self._problem, objective = problem, problem.objective
         outputs, on_logits = problem.outputs, problem.from_logits
+        self._trial: DecisionRule | None = None
         self.sweeps: OffsetSweeps | LabelSweeps | ViewSweeps
         if objective.views:
             self.sweeps = ViewSweeps(problem)
@@ -64,13 +65,19 @@ class Tuner:
     def meets(self, levels: np.ndarray) -> bool:
         objective = self._problem.objective
         return not (
-            objective.limits and objective.unmet(self._problem.counts_of(self.rule(levels)))
+            objective.limits and objective.unmet(self._problem.counts_of(self.trial(levels)))
         )
 
-    def rule(self, levels: np.ndarray) -> DecisionRule:
+    def trial(self, levels: np.ndarray) -> DecisionRule:
+        """A rule that lasts until the next trial."""
+        self._trial = self.rule(levels, self._trial)
+        return self._trial
+
+    def rule(self, levels: np.ndarray, reused: DecisionRule | None = None) -> DecisionRule:
         task, on_logits = self._problem.objective.task, self._problem.from_logits
         if views := self._problem.objective.views:
-            return make_rule([Line(*levels[0])], task, from_logits=on_logits, views=views)
+            lines = [Line(*levels[0])]
+            return make_rule(lines, task, from_logits=on_logits, views=views, reused=reused)
         ones = np.ones(len(levels))
         if task != "multiclass":
             line = Line(ones, -levels)
@@ -78,4 +85,4 @@ class Tuner:
             line = Line(ones, levels - np.median(levels))
         else:
             line = Line(np.exp(levels - levels.max()), 0 * ones)
-        return make_rule([line], task, on_logits=on_logits)
+        return make_rule([line], task, on_logits=on_logits, reused=reused)

@@ -153,10 +153,12 @@ def make_rule(
     on_logits: bool = False,
     turns: float | None = None,
     views: tuple[View, ...] = (),
+    reused: DecisionRule | None = None,
 ) -> DecisionRule:
     """A rule from float64 lines, on probabilities whose logits `shift` is added to.
 
-    With `on_logits`, it is one line of slope 1 on the logits themselves.
+    With `on_logits`, it is one line of slope 1 on the logits themselves. A rule of the same kind
+    may be `reused`, as a new layer takes longer to make than to call.
     """
     num_labels = 1 if views else lines[0].slope.shape[-1]
     full_matrix = lines[0].offset is None
@@ -168,7 +170,7 @@ def make_rule(
     sizes = {"num_labels": num_labels, "num_rules": len(lines), "full_matrix": full_matrix}
     inputs = {"from_logits": from_logits or on_logits, "turns": turns}
     inputs["shifted"] = shift is not None and not alone
-    rule = DecisionRule(
+    rule = reused or DecisionRule(
         on_logits=on_logits,
         stored={"task": task, "top_k": top_k, "views": views, **sizes, **inputs},
     )

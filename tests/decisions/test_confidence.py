@@ -119,14 +119,23 @@ def test_other_goals_hold_by_approximation(task, objective, bounded, bound, weig
 
 @pytest.mark.slow
 def test_like_rows_need_groups(rng):
-    misses = {True: 0, False: 0}
+    cuts = {True: [], False: []}
     for _ in range(DRAWS):
         p, y = (np.repeat(part, 20) for part in beta_rows(rng, 600))
         p = p * rng.uniform(0.999, 1, len(p))
-        for grouped in misses:
-            cut = cut_of(FLOOR, y, p, groups=np.arange(len(p)) // 20 if grouped else None)
-            misses[grouped] += not true_rates(cut)["recall"] >= 0.8
-    assert misses[True] <= chance_allows(DRAWS, 0.95) < misses[False]
+        for grouped, found in cuts.items():
+            groups = np.arange(len(p)) // 20 if grouped else None
+            found.append(tune_thresholds(FLOOR, y, p, groups=groups).thresholds()[0])
+    recalls, unaware = (true_rates(np.array(found))["recall"] for found in cuts.values())
+    assert np.sum(recalls < 0.8) <= chance_allows(DRAWS, 0.95) < np.sum(unaware < 0.8)
+    assert recalls.mean() < 0.9
+
+
+def test_a_small_cap_is_nearly_spent_on_weighted_rows(rng):
+    p, y = beta_rows(rng, 200_000)
+    goal = Constrained("recall", at_most={"positive_rate": 0.002})
+    cut = cut_of(goal, y, p, sample_weight=rng.uniform(1, 2, len(y)))
+    assert 0.0016 < stats.beta.sf(cut, 0.3, 2) < 0.002
 
 
 @pytest.mark.parametrize("goal", [FLOOR, Constrained("recall", at_least={"precision": 0.4})])

@@ -197,7 +197,7 @@ def test_scores_that_float32_merges_are_named_and_the_remedy_works(rng):
 
 
 def test_ties_far_from_the_best_threshold_are_no_error(rng):
-    z = rng.normal(-10, 15, 20_000)
+    z = rng.normal(-10, 15, 200_000)
     y = rng.random(len(z)) < special.expit(z / 8)
     rule, p = tune_thresholds("f1", y, special.expit(z)), special.expit(z)
     best = tune_thresholds("f1", y, z, from_logits=True)

@@ -12,6 +12,7 @@ from keras_eum._workflow.plans import given_rows
 from tests.support import Served, table
 
 QUICK = {"folds": 1, "max_epochs": 2, "learning_rate": 0.03, "seed": 0, "verbose": 0}
+QUICK |= {"from_logits": True}
 
 
 def pooling():
