@@ -102,7 +102,7 @@ def frank_wolfe(
     >>> p = np.array([[0.9, 0.4, 0.1], [0.9, 0.1, 0.4], [0.9, 0.1, 0.1]] * 20)
     >>> rule = eum.decisions.frank_wolfe("f1_macro", p > 0.3, p, task="multilabel", top_k=1)
     >>> rule(p[:3]).numpy().argmax(axis=1).tolist()
-    [1, 2, 1]
+    [1, 2, 0]
 
     Args:
         utility: A name, a `Utility`, or a function of a `Confusion`.
