@@ -10,6 +10,7 @@ import numpy as np
 from keras_eum._predicting import Batches
 from keras_eum._rows import copies
 from keras_eum._rows.arrays import read_groups
+from keras_eum._rows.fingerprints import Prints, joined, prints_of
 
 
 def drawn_apart(units: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
@@ -24,10 +25,8 @@ def drawn_apart(units: np.ndarray, share: float, rng: np.random.Generator) -> np
     return np.isin(units, rng.permutation(distinct)[:count])
 
 
-def prints_of(x: Any, y: Any) -> tuple[copies.Prints, np.ndarray]:
-    """The fingerprints of some examples, and of their labels."""
-    count = next(copies.leaves_of(y, -1)).shape[0]
-    return copies.fingerprints(x, count), copies.fingerprints(y, count).rows
+def prints_of_all(batches: Iterable[Any]) -> Prints:
+    return joined([prints_of(*batch[:2]) for batch in batches])
 
 
 class Halves:
@@ -37,16 +36,15 @@ class Halves:
         self, batches: Iterable[Any], groups: Any, training: Any, find_copies: bool
     ) -> None:
         """`training` is the `(x, y)` that the model trains on, if those are known."""
-        each, labels = zip(*(prints_of(*batch[:2]) for batch in batches), strict=True)
-        prints, labels = copies.joined(each), np.concatenate(labels)
-        self._keys, self._keeps_order = prints.rows + labels, isinstance(batches, Batches)
-        self._has_groups, own = groups is not None, np.arange(len(labels))
+        prints = prints_of_all(batches)
+        self._keys, self._keeps_order = prints.examples, isinstance(batches, Batches)
+        self._has_groups, own = groups is not None, np.arange(len(self._keys))
         self.units = own if groups is None else read_groups(groups, len(own))
         counted = np.ones(len(own), bool)
         if find_copies and training is None:
-            counted = copies.originals(prints, labels) == own
+            counted = copies.originals(prints, for_promise=True) == own
         elif find_copies:
-            counted = copies.unseen(*prints_of(*training), prints, labels)
+            counted = copies.unseen(prints_of(*training), prints, for_promise=True)
         self.apart = np.zeros(len(own), bool)
         self.apart[counted] = drawn_apart(self.units[counted], 0.5, np.random.default_rng(0))
         self.choosing = counted & ~self.apart
@@ -54,8 +52,7 @@ class Halves:
     def keys_of(self, batch: Any) -> np.ndarray:
         if self._keeps_order:
             return np.zeros(batch[1].shape[0], "uint64")
-        prints, labels = prints_of(*batch[:2])
-        return prints.rows + labels
+        return prints_of(*batch[:2]).examples
 
     def places(self, keys: np.ndarray) -> np.ndarray:
         """Where the examples of a whole pass were in the first."""

@@ -71,7 +71,9 @@ def settings_of(loss: Any) -> dict[str, Any]:
     loss = keras.losses.get(parts[0])
     if isinstance(loss, keras.losses.Loss):
         inner = settings_of(loss.fn) if hasattr(loss, "fn") else {}
-        return {**inner, **vars(loss), **getattr(loss, "_fn_kwargs", {})}
+        found = {**inner, **vars(loss), **getattr(loss, "_fn_kwargs", {})}
+        # Another's `task` may mean anything.
+        return found if hasattr(loss, "utility") else {**found, "task": inner.get("task")}
     parameters = inspect.signature(loss).parameters
     return {name: one.default for name, one in parameters.items() if one.default is not one.empty}
 
@@ -80,6 +82,11 @@ def running_fit() -> dict[str, Any]:
     """The arguments of the `fit` or `train_on_batch` that has called us, outside its validation."""
     model = keras.Model
     return _locals_of(model.fit, model.train_on_batch, model.evaluate, model.test_on_batch)
+
+
+def compile_record(model: keras.Model) -> Any:
+    """An object that each `compile` replaces."""
+    return model._compile_config
 
 
 def running_callbacks() -> list[keras.callbacks.Callback]:

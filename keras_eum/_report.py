@@ -122,8 +122,13 @@ def report_on(
     weighted: bool,
     lopsided: bool = False,
     tuned_here: bool = False,
+    copies: int = 0,
 ) -> Report:
     notes = [_LOPSIDED] * lopsided + [_TUNED_HERE] * tuned_here
+    if copies:
+        notes.append(
+            f"{copies:,} copies of other rows were left out. find_copies=False keeps them."
+        )
     figures: dict[str, Any] = {"confidence": confidence, "rows": len(decisions)}
     for name, quantity in quantities(objective).items():
         estimate = sample.estimate(quantity.objective, decisions)

@@ -11,9 +11,9 @@ from keras_eum import _keras_private
 from keras_eum._backend import Tensor, on_tensorflow, replica_count, tf
 
 
-def for_loss() -> dict[str, Tensor | None]:
+def for_loss(y_pred: Any) -> dict[str, Tensor | None]:
     """By name, those of the function or the `Loss` that ours is called in."""
-    refuse_class_weight(_keras_private.running_fit().get("class_weight"))
+    refuse_class_weight(_watched_fit(by_loss=True).get("class_weight"))
     outer = _keras_private.enclosing_loss()
     if not outer:
         return {}
@@ -22,23 +22,25 @@ def for_loss() -> dict[str, Tensor | None]:
         raise _wrapped("on several replicas")
     if on_tensorflow() and not (tf.executing_eagerly() or _is_of_this_graph(outer["y_pred"])):
         raise _wrapped("in a `tf.function` of its own")
-    return {
+    found = {
         "the outer loss's `sample_weight`": outer["sample_weight"],
         "its mask": outer["in_mask"],
     }
+    if any(one is not None for one in found.values()) and _is_flattened(y_pred, outer["y_pred"]):
+        raise ValueError(
+            "A UtilityLoss inside another loss takes that one's weights and mask, which do not fit "
+            f"flattened rows. Received: shape {tuple(y_pred.shape)}, from "
+            f"{tuple(outer['y_pred'].shape)}. Drop the reshape: it takes any leading axes."
+        )
+    return found
 
 
 def for_metric() -> Tensor | None:
     """Those of the batch, unless they are `class_weight`, which is no part of any score."""
-    fit = _keras_private.running_fit()
+    fit = _watched_fit()
     if not fit.get("class_weight"):
         return _keras_private.withheld_weights()
-    # Replicas run in threads of their own, which cannot see where their weights came from.
-    if on_tensorflow() and fit["self"].distribute_strategy.num_replicas_in_sync > 1:
-        raise ValueError(
-            f"On several replicas, `class_weight` would enter a UtilityScore's counts. Received: "
-            f"class_weight={fit['class_weight']}. Weigh the classes in the loss instead."
-        )
+    _refuse_on_replicas(fit["self"], fit["class_weight"])
     return None
 
 
@@ -49,6 +51,55 @@ def refuse_class_weight(class_weight: Any) -> None:
             f"exist. Received: class_weight={class_weight!r:.200}. Drop it: the utility sets the "
             "cost of each error, and `stratified_batches` shows the rare class more often."
         )
+
+
+def _watched_fit(*, by_loss: bool = False) -> dict[str, Any]:
+    fit = _keras_private.running_fit()
+    if fit:
+        model = fit["self"]
+        watch = vars(model).get("make_train_function")
+        if not (isinstance(watch, _ClassWeightWatch) and watch.is_current()):
+            watch = _ClassWeightWatch(model, bool(fit.get("class_weight")))
+            vars(model)["make_train_function"] = watch
+        watch.has_our_loss |= by_loss
+    return fit
+
+
+class _ClassWeightWatch:
+    """Keras traces a step once, though each `fit` may change `class_weight`.
+
+    So this stands in for the model's `make_train_function`, which each `fit` begins with.
+    """
+
+    def __init__(self, model: Any, has_class_weight: bool) -> None:
+        self._model, self._compiled = model, _keras_private.compile_record(model)
+        self._had_class_weight, self.has_our_loss = has_class_weight, False
+
+    def is_current(self) -> bool:
+        return _keras_private.compile_record(self._model) is self._compiled
+
+    def __call__(self, force: bool = False) -> Any:
+        class_weight = _keras_private.running_fit().get("class_weight")
+        if self.is_current() and bool(class_weight) != self._had_class_weight:
+            # Not left to the trace, where an error would cost a JAX model its weights.
+            refuse_class_weight(self.has_our_loss and class_weight)
+            _refuse_on_replicas(self._model, class_weight)
+            self._had_class_weight, force = bool(class_weight), True
+        return type(self._model).make_train_function(self._model, force)
+
+
+def _refuse_on_replicas(model: Any, class_weight: Any) -> None:
+    """They run in threads of their own, which cannot see where their weights came from."""
+    if class_weight and on_tensorflow() and model.distribute_strategy.num_replicas_in_sync > 1:
+        raise ValueError(
+            f"On several replicas, `class_weight` would enter a utility's counts. Received: "
+            f"class_weight={class_weight}. Drop it, or weigh the classes in your loss."
+        )
+
+
+def _is_flattened(own: Any, outer: Any) -> bool:
+    shape, whole = (tuple(getattr(one, "shape", ())) for one in (own, outer))
+    return 0 < len(shape) < len(whole) > 2 and (len(shape) == 1 or shape != whole[: len(shape)])
 
 
 def _is_of_this_graph(outputs: Any) -> bool:

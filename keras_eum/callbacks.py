@@ -10,14 +10,17 @@ import numpy as np
 
 from keras_eum import _arguments, _keras_private, utilities
 from keras_eum._backend import to_numpy
-from keras_eum._halves import Halves
+from keras_eum._halves import Halves, prints_of_all
 from keras_eum._objective import Objective
 from keras_eum._predicting import Batches, Predictor, for_keras
+from keras_eum._rows.copies import unseen
+from keras_eum._rows.fingerprints import prints_of
 from keras_eum._rows.labelled import Rows, read_rows
 from keras_eum._rows.pairing import check_paired, column_names, in_column_order
 from keras_eum._rows.usable import check_both_kinds
 from keras_eum._tasks import Task, check_task
 from keras_eum._warn import warn
+from keras_eum.data._batches import sampled_rows
 from keras_eum.decisions._certify import certified_rule, check_enough_rows, confidence_for
 from keras_eum.decisions._choice import best_rule
 from keras_eum.decisions._problem import Problem
@@ -63,7 +66,8 @@ class BestRule(keras.callbacks.Callback):
             weights. Half of the rows are kept for that, and do not choose the epoch. `None` asks
             only that the validation rows meet the bounds.
         groups: For `confidence`: an id for each validation row, where rows are not independent.
-        find_copies: For `confidence`, as in `keras_eum.fit`.
+        find_copies: Refuses validation rows that are among the arrays, or the
+            `stratified_batches`, that the model trains on. For `confidence`, copies count once.
 
     Attributes:
         rule: The `DecisionRule` for the outputs of the best weights, once training has ended.
@@ -203,10 +207,11 @@ class BestRule(keras.callbacks.Callback):
             self._batches = _batches_of((*ordered, *self._data[2:]), self._size)
 
     def _check_rows(self, objective: Objective) -> None:
+        training = _training_arrays()
         if self._confidence is not None:
-            self._halves = Halves(
-                self._batches, self._groups, _training_arrays(), self._find_copies
-            )
+            self._halves = Halves(self._batches, self._groups, training, self._find_copies)
+        elif training and self._find_copies:
+            unseen(prints_of(*training), prints_of_all(self._batches))
         problem, apart = self._problems()
         if apart is not None and self._confidence is not None:
             rows = len(problem.labels) + len(apart.labels)
@@ -270,9 +275,9 @@ class _Diverged(ValueError):
 
 
 def _training_arrays() -> tuple[Any, Any] | None:
-    """Of the `fit` that is running, unless it has a dataset."""
+    """Of the `fit` that is running, unless it has a dataset that does not know them."""
     fit = _keras_private.running_fit()
-    return None if fit.get("y") is None else (fit["x"], fit["y"])
+    return sampled_rows(fit.get("x")) if fit.get("y") is None else (fit["x"], fit["y"])
 
 
 def _batches_of(data: Any, size: int) -> Iterable[Any]:

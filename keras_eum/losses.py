@@ -94,7 +94,7 @@ class UtilityLoss(keras.losses.Loss):
             task=self.task,
             from_logits=self.from_logits,
             ignore_class=self.ignore_class,
-            factors=_weights.for_loss(),
+            factors=_weights.for_loss(y_pred),
         )
         return self._of_rows(rows, y_pred, _surrogates.price_source.get())
 

@@ -37,7 +37,7 @@ def test_each_epoch_is_judged_at_its_best_threshold(as_dataset):
     shuffled = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(600).batch(70)
     best = BestRule("f1", shuffled if as_dataset else (x, y), patience=2)
     model, setter = scripted(*KERNELS)
-    logs = model.fit(x[:8], y[:8], epochs=5, callbacks=[setter, best], verbose=0).history
+    logs = model.fit(x[:8] + 1, y[:8], epochs=5, callbacks=[setter, best], verbose=0).history
     expected = [best_f1(y, x @ kernel) for kernel in KERNELS[:3]]
     np.testing.assert_allclose(logs["val_f1_tuned"], [*expected, np.nan], atol=1e-6)
     assert best.best_epoch == 1 and model.get_weights()[0].ravel().tolist() == KERNELS[1]
@@ -52,7 +52,7 @@ def test_beside_a_checkpoint_and_early_stopping_that_restores_other_weights(tmp_
         keras.callbacks.ModelCheckpoint(tmp_path / "best.keras", mode="max", **watch),
         keras.callbacks.EarlyStopping(best.monitor, mode="min", restore_best_weights=True),
     ]
-    history = model.fit(x[:8], y[:8], epochs=3, callbacks=[setter, best, *others], verbose=0)
+    history = model.fit(x[:8] + 1, y[:8], epochs=3, callbacks=[setter, best, *others], verbose=0)
     for kept in (model, keras.saving.load_model(tmp_path / "best.keras")):
         assert kept.get_weights()[0].ravel().tolist() == KERNELS[1]
     assert len(pickle.loads(pickle.dumps(history)).epoch) == 2
@@ -77,7 +77,7 @@ def test_weights_a_budget_and_the_losss_task():
     model, weights = network("multilabel"), np.arange(200) % 3
     model.compile("sgd", eum.losses.UtilityLoss("f1_macro", task="multilabel"))
     best = BestRule("f1_macro", (x, y, weights), top_k=2)
-    model.fit(x[:8], y[:8], callbacks=[best], verbose=0)
+    model.fit(x[:8] + 1, y[:8], callbacks=[best], verbose=0)
     decisions = best.rule(model(x)).numpy()
     assert (decisions.sum(1) == 2).all()
     expected = metrics.f1_score(y, decisions, average="macro", sample_weight=weights)
@@ -120,7 +120,7 @@ def test_a_stock_losss_settings_hold(kind, wrap):
     model.set_weights([np.eye(5, 4)])
     model.compile(keras.optimizers.SGD(0.0), wrap(kind(from_logits=True, ignore_class=0)))
     best = BestRule("accuracy", (x, y))
-    model.fit(x[:8], y[:8], callbacks=[best], verbose=0)
+    model.fit(x[:8] + 1, y[:8], callbacks=[best], verbose=0)
     assert best.scores == pytest.approx([np.mean((np.argmax(best.rule(model(x)), 1) == y)[y > 0])])
 
 
@@ -212,6 +212,13 @@ def test_rows_that_can_give_no_rule_cost_no_epoch(data, goal, message):
     assert int(model.optimizer.iterations) == 0
 
 
+def test_training_rows_are_known_behind_the_sampler():
+    (x, y), (model, _) = table("binary", 400), scripted()
+    batches = eum.data.stratified_batches(x, y, batch_size=16).repeat(2)
+    with pytest.raises(ValueError, match="100 of its 100 rows are training rows"):
+        model.fit(batches, callbacks=[BestRule("f1", (x[:100], y[:100]))], shuffle=False, verbose=0)
+
+
 @pytest.mark.parametrize("confidence", [0.95, None])
 @pytest.mark.sweep
 def test_a_goal_that_cannot_be_met_ends_in_an_error_on_the_best_weights(confidence):
@@ -227,5 +234,5 @@ def test_a_validation_frame_follows_the_training_columns():
     x, y = table("binary", 300)
     frame, (model, setter) = pd.DataFrame(x, columns=list("abcde")), scripted(KERNELS[1])
     best = BestRule("f1", (frame[list("edcba")], y))
-    model.fit(frame[:8], y[:8], callbacks=[setter, best], verbose=0)
+    model.fit(frame[:8] + 1, y[:8], callbacks=[setter, best], verbose=0)
     assert best.scores == pytest.approx([best_f1(y, x[:, 0])])

@@ -58,6 +58,29 @@ def test_class_weights_are_refused_beside_our_loss(loss, wrap):
     assert int(model.optimizer.iterations) == 0
 
 
+def test_class_weights_are_seen_in_a_later_fit():
+    model, class_weight = same_network(), {0: 1, 1: 50}
+    model.compile(keras.optimizers.SGD(0.0), UtilityLoss("f1"))
+    model.fit(X, Y, sample_weight=WEIGHTS, **STEP)
+    with pytest.raises(ValueError, match="Drop it"):
+        model.fit(X, Y, class_weight=class_weight, **STEP)
+    model.compile(keras.optimizers.SGD(0.0), BCE, metrics=[UtilityScore("f1")])
+    for options in [{"sample_weight": WEIGHTS}, {"class_weight": class_weight}] * 2:
+        weights = options.get("sample_weight")
+        expected = metrics.f1_score(Y, model(X) >= 0.5, sample_weight=weights)
+        assert model.fit(X, Y, **options, **STEP).history["f1"] == pytest.approx([expected])
+
+
+def test_an_outer_loss_that_flattens_away_its_weights_is_told_so():
+    ours, shape = UtilityLoss("f1"), (4, 3, 1)
+    outer = keras.losses.get("MeanSquaredError")
+    outer.call = lambda t, p: ours(tf.reshape(t, [-1]), tf.reshape(p, [-1]))
+    y, p = tf.ones(shape), tf.fill(shape, 0.3)
+    assert outer(y, p) == ours(y, p)
+    with pytest.raises(ValueError, match="Drop the reshape"):
+        outer(y, p, np.ones(4))
+
+
 class Both(keras.losses.Loss):
     def call(self, y_true, y_pred):
         return UtilityLoss("f1")(y_true, y_pred) + 0.1 * BCE(y_true[:, None], y_pred)

@@ -1,221 +1,201 @@
 """Finds rows that are copies of others, as over-sampling or a careless join makes them.
 
-Rows also repeat by chance, as in a table of flags. A repeat is a copy only if chance would hardly
-give that row twice, and if repeated rows agree in their labels.
+Rows also repeat by chance, as in a table of flags, and a few records recur in any sample, as a
+default row does. `docs/methods.md` says how they are told apart.
 """
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
+from scipy import special
 
-from keras_eum._backend import tf
-from keras_eum._rows.arrays import as_array
+from keras_eum._rows.fingerprints import Prints, joined, prints_of
 
-# A row's entries are dealt into this many parts, so that the cost does not grow with its width.
-_PARTS = 16
-_CHUNK_ENTRIES = 2**20
-# Shorter texts are names of categories, whose words come together.
-_FEWEST_WORDS = 5
 # With fewer distinct rows, a table is a list of cases that keep recurring.
 _FEWEST_DISTINCT_ROWS = 50
 # Flags and codes often imply each other, so a part with only this many values counts half.
 _FEW_VALUES = 32
-# The most times that chance may be expected to repeat a row which is taken for a copy.
-_MOST_EXPECTED_REPEATS = 0.01
+# Repeats that chance would give more often than this are no evidence of copying.
+_UNLIKELY = 0.01
 # Copies all agree. Beyond this share of repeated rows with several labels, repeats are natural.
 _MOST_DISAGREEMENT = 0.2
-# Real data has a few duplicates. Up to this share of any class, they are left out, not refused.
-_MOST_SHARED = 0.01
+# A class was copied whole if half of its rows repeat, and this share of them beyond chance.
+_UNLIKELY_SHARE = 1 / 3
+# Chance does not repeat this many rows of a class, and all of them equally often.
+_FEWEST_EVEN = 20
+# Nobody copies just a few records, this many times as often as the rest of their class.
+_FEW_RECORDS, _FAR_MORE_OFTEN = 4, 10
+# Random copying of under half of a class gives a repeated row at most about this many entries.
+_SCATTERED_SIZE = 2.5
+# It matters whether other repeats are copies, if that moves a class's share by this factor.
+_MATERIAL_SHIFT = 1.2
+# Real data has duplicates: twice the training rows' own share, this share, and this many more.
+_SHARED_ANYWAY, _SHARED_ROWS = 0.01, 3
 # Scores alone show less: ties must agree this often where their neighbours do not, ...
 _FEWEST_TELLING_TIES = 10
-# ... and make a class's counts this much less certain. A tie this many times the usual size is a
-# score that many rows reach, such as a forest's 1.
-_LEAST_INFLATION, _LARGEST_TIE = 1.2, 10
+# ... and make a class's counts this much less certain.
+_LEAST_INFLATION = 1.2
 
 
-class Prints(NamedTuple):
-    """Equal rows have equal numbers, whatever their dtype, and however they are padded with 0."""
+class _Distinct(NamedTuple):
+    """The distinct examples of a table, each a row with a label."""
 
-    rows: np.ndarray  # (n,)
-    parts: np.ndarray  # (n, _PARTS)
+    first: np.ndarray  # its first place
+    sizes: np.ndarray
+    classes: np.ndarray
+    is_mixed: np.ndarray  # whether its row also has other labels
+    of_rows: np.ndarray  # which of them each of the table's rows is
 
-    def take(self, places: np.ndarray) -> Prints:
-        return Prints(self.rows[places], self.parts[places])
+    @classmethod
+    def of(cls, prints: Prints) -> _Distinct:
+        _, first, of_rows, sizes = np.unique(prints.examples, True, True, True)
+        classes = np.unique(prints.labels[first], return_inverse=True)[1]
+        _, rows, labels = np.unique(prints.rows[first], return_inverse=True, return_counts=True)
+        return cls(first, sizes, classes, labels[rows] > 1, of_rows)
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        """For each, the sum over its class."""
+        return np.bincount(self.classes, values)[self.classes]
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        return self.total(values) / np.bincount(self.classes)[self.classes]
+
+    def recurring(self) -> np.ndarray:
+        stands_out = self.sizes > _FAR_MORE_OFTEN * np.exp(self.mean(np.log(self.sizes)))
+        return stands_out & (self.total(stands_out) <= _FEW_RECORDS)
+
+    def originals(self, is_copied: np.ndarray) -> np.ndarray:
+        own = np.arange(len(self.of_rows))
+        return np.where(is_copied[self.of_rows], self.first[self.of_rows], own)
 
 
-def fingerprints(table: Any, num_rows: int) -> Prints:
-    """Of an array, DataFrame, sparse matrix or tensor, or of a dict or a tuple of them."""
-    rows, parts = np.zeros(num_rows, "uint64"), np.zeros((num_rows, _PARTS), "uint32")
-    for number, leaf in enumerate(leaves_of(table, num_rows)):
-        for start, chunk in chunks_of(leaf):
-            sums, at = _sums(chunk, number), slice(start, start + chunk.shape[0])
-            rows[at] += sums.sum(axis=1)
-            parts[at] += np.roll(sums >> np.uint64(32), number, axis=1).astype("uint32")
-    return Prints(rows, parts)
-
-
-def joined(prints: Sequence[Prints]) -> Prints:
-    return Prints(*map(np.concatenate, zip(*prints, strict=True)))
-
-
-def originals(prints: Prints, labels: np.ndarray) -> np.ndarray:
-    """For each row, the place of the first that it is a copy of, or else its own.
-
-    `labels` are the fingerprints of the rows' labels.
-    """
-    own = np.arange(len(labels))
-    first, kinds, sizes, is_mixed = _repeats(prints.rows, labels)
-    if len(first) == len(own) or len(first) < _FEWEST_DISTINCT_ROWS:
-        return own
-    expected = np.log(len(own)) + _log_chances(prints.parts[first])
-    is_unlikely = (sizes > 1) & (expected < np.log(_MOST_EXPECTED_REPEATS))
+def originals(prints: Prints, *, for_promise: bool = False) -> np.ndarray:
+    """For each row, the place of the first that it is a copy of, or else its own."""
+    found = _Distinct.of(prints)
+    sizes, repeats, agrees = found.sizes, found.sizes > 1, ~found.is_mixed
+    if not repeats.any() or len(np.unique(prints.rows)) < _FEWEST_DISTINCT_ROWS:
+        return np.arange(len(prints.rows))
+    expected, by_entries = len(prints.rows) * _chances(prints.parts[found.first])
+    is_unlikely = repeats & (special.gammainc(np.maximum(sizes - 1, 1), expected) < _UNLIKELY)
+    is_even = (found.total(repeats) >= _FEWEST_EVEN) & (found.mean(sizes == found.mean(sizes)) == 1)
+    is_unlikely |= is_even & (expected < sizes / 2)
+    mostly_repeats = found.mean(repeats) >= 0.5
+    is_whole = mostly_repeats & (found.mean(is_unlikely & agrees) >= _UNLIKELY_SHARE)
+    is_rare = by_entries < _UNLIKELY
+    is_scattered = repeats & agrees & is_rare & ~is_whole
     # Rows of the commonest label would mostly agree anyway.
-    values, counts = np.unique(labels[first], return_counts=True)
-    telling = is_unlikely & (is_mixed | (labels[first] != values[counts.argmax()]))
-    if is_mixed[telling].sum() > _MOST_DISAGREEMENT * telling.sum():
-        return own
-    return np.where((is_unlikely & ~is_mixed)[kinds], first[kinds], own)
+    is_common = found.classes == np.bincount(found.classes).argmax()
+    tells = ~is_common & (is_unlikely | (is_rare & ~agrees))
+    if np.sum(tells & ~agrees) > _MOST_DISAGREEMENT * tells.sum():
+        is_scattered[:] = False
+        is_whole &= not mostly_repeats[is_common][0]
+    counted = ~found.recurring()
+    if for_promise:
+        _check_clear(found, is_scattered & counted, "pass find_copies=False")
+    return found.originals((is_whole | is_scattered) & counted)
 
 
-def unseen(known: Prints, known_labels: np.ndarray, new: Prints, labels: np.ndarray) -> np.ndarray:
+def unseen(known: Prints, new: Prints, *, for_promise: bool = False) -> np.ndarray:
     """Which validation rows count: those that copy no other. Refuses rows that also train."""
-    count = len(known_labels)
-    first = originals(joined([known, new]), np.concatenate([known_labels, labels]))[count:]
-    is_seen = first < count
-    if np.array_equal(np.sort(known.rows), np.sort(new.rows)):
-        is_seen[:] = True
-    classes = np.unique(labels, return_inverse=True)[1]
-    # Among many labels, a class of one row would refuse any duplicate.
-    classes = np.where(np.bincount(classes)[classes] < 10, classes.max() + 1, classes)
-    if (np.bincount(classes, is_seen) > _MOST_SHARED * np.bincount(classes)).any():
+    count = len(known.rows)
+    first = originals(joined([known, new]), for_promise=for_promise)[count:]
+    is_seen, classes = first < count, np.unique(new.labels, return_inverse=True)[1]
+    mostly_seen = np.bincount(classes, is_seen) > np.bincount(classes) / 2 + _SHARED_ROWS
+    if is_seen.all() or mostly_seen.any() or _shares_too_many(known, new):
+        is_shared = np.isin(new.examples, known.examples)
         raise ValueError(
             f"`validation_data` must hold rows that no network trains on. Received: "
-            f"{is_seen.sum():,} of its {len(labels):,} rows are training rows, such as row "
-            f"{is_seen.argmax()}. Drop them from one side, and split before you over-sample. If "
+            f"{is_shared.sum():,} of its {len(first):,} rows are training rows, such as row "
+            f"{is_shared.argmax()}. Drop them from one side, and split before you over-sample. If "
             "new rows will repeat old ones as often, pass find_copies=False."
         )
-    return first == np.arange(count, count + len(labels))
+    return first == np.arange(count, count + len(first))
 
 
 def scored_once(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Which rows count, where only a model's scores can show that some are copies."""
-    count = len(scores)
-    labels = fingerprints(labels, count).rows
-    first, kinds, sizes, is_mixed = _repeats(fingerprints(scores, count).rows, labels)
-    order = np.argsort(scores[first, 0], kind="stable")
-    differs = labels[first][order][1:] != labels[first][order][:-1]
-    telling = ((sizes[order][1:] > 1) | (sizes[order][:-1] > 1))[differs].sum()
-    is_copied = (sizes > 1) & ~is_mixed
+    found = _Distinct.of(prints := prints_of(scores, labels))
+    sizes, everything = found.sizes, np.ones(len(scores), bool)
+    order = np.argsort(scores[found.first, 0], kind="stable")
+    order = order[~found.is_mixed[order]]
+    is_tie, differs = sizes[order] > 1, np.diff(found.classes[order]) != 0
+    telling = (is_tie[1:] | is_tie[:-1])[differs].sum()
+    mixed = len(np.unique(prints.rows[found.first[found.is_mixed]]))
+    is_copied = (sizes > 1) & ~found.is_mixed & ~found.recurring()
+    inflation = found.total(sizes * np.where(is_copied, sizes, 1)) / found.total(sizes)
     if (
-        len(first) < _FEWEST_DISTINCT_ROWS
+        len(sizes) < _FEWEST_DISTINCT_ROWS
         or telling < _FEWEST_TELLING_TIES
-        or is_mixed.sum() > _MOST_DISAGREEMENT * telling / 2
-        or not is_copied.any()
+        or mixed > _MOST_DISAGREEMENT * telling / 2
+        or inflation.max() < _LEAST_INFLATION
     ):
-        return np.ones(count, bool)
-    classes = np.unique(labels[first], return_inverse=True)[1]
-    logs, ties = (np.bincount(classes, one * is_copied) for one in (np.log(sizes), 1))
-    is_copied &= sizes <= _LARGEST_TIE * np.exp(logs / np.maximum(ties, 1))[classes]
-    inflation = np.bincount(classes, sizes * np.where(is_copied, sizes, 1))
-    if (inflation < _LEAST_INFLATION * np.bincount(classes, sizes)).all():
-        return np.ones(count, bool)
-    return ~is_copied[kinds] | (first[kinds] == np.arange(count))
+        return everything
+    is_scattered = is_copied & (found.mean(sizes > 1) < 0.5)
+    _check_clear(found, is_scattered, "pass groups=np.arange(len(y_true))")
+    return found.originals(is_copied) == np.arange(len(scores))
 
 
-def leaves_of(table: Any, num_rows: int) -> Iterator[Any]:
-    """The arrays of a table, each with a row for each of its rows."""
-    if isinstance(table, Mapping):
-        parts = [table[key] for key in sorted(table, key=str)]
-    elif hasattr(table, "columns") and any(one.kind not in "biuf" for one in table.dtypes):
-        parts = [table[key] for key in sorted(table.columns, key=str)]
-    elif isinstance(table, tuple) or is_list_of_inputs(table, num_rows):
-        parts = list(table)
-    else:
-        yield _sliceable(table)
-        return
-    for part in parts:
-        yield from leaves_of(part, num_rows)
+def weights_of_originals(first: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Copies that share out their row's weight give it back. That leaves the weights more even."""
+    summed, kept = np.zeros(weights.shape), np.unique(first)
+    np.add.at(summed, first, weights)
+
+    def spread(these: np.ndarray) -> float:
+        return float(np.log(these[kept].reshape(len(kept), -1).sum(axis=1)).var())
+
+    return summed if spread(summed) < spread(weights) - 1e-9 else weights
 
 
-def is_list_of_inputs(table: Any, num_rows: int) -> bool:
-    return isinstance(table, list) and all(
-        tuple(getattr(part, "shape", ()))[:1] == (num_rows,) for part in table
+def _check_clear(found: _Distinct, is_scattered: np.ndarray, remedy: str) -> None:
+    """Some of a class's records that repeat often may be copies, or may recur in new rows too."""
+    repeated = found.total(is_scattered * found.sizes)
+    is_unclear = is_scattered & (repeated > _SCATTERED_SIZE * found.total(is_scattered))
+    given, once = (
+        found.total(one) / one.sum() for one in (found.sizes, 1 + (found.sizes - 1) * ~is_unclear)
     )
+    # A share of a handful of rows moves by chance.
+    is_shifted = (given > _MATERIAL_SHIFT * once) | (once > _MATERIAL_SHIFT * given)
+    if is_unclear.sum() > _FEW_RECORDS and (is_shifted & (given > 0.01)).any():
+        raise ValueError(
+            f"Whether a bound holds depends on what the repeated rows are. Received: "
+            f"{is_unclear.sum():,} rows that make {found.sizes[is_unclear].sum():,} of the "
+            f"{found.sizes.sum():,}, such as row {found.first[is_unclear].min()}, while most rows "
+            f"stand once. If they are copies, drop them. If new rows repeat them too, {remedy}."
+        )
 
 
-def chunks_of(leaf: Any) -> Iterator[tuple[int, Any]]:
-    entries = leaf.nnz if sparse.issparse(leaf) else leaf.size
-    step = max(1, _CHUNK_ENTRIES // max(_PARTS, entries // max(1, leaf.shape[0])))
-    return ((start, leaf[start : start + step]) for start in range(0, leaf.shape[0], step))
+def _shares_too_many(known: Prints, new: Prints) -> bool:
+    """A new row has a twin among the known ones about as often as one of those has."""
+    if np.array_equal(np.sort(known.rows), np.sort(new.rows)):
+        return True
+    trained, later = _Distinct.of(known), _Distinct.of(new)
+    has_twin = trained.sizes[trained.of_rows] > 1
+    shared = later.first[np.isin(new.examples[later.first], known.examples)]
+    by_label = np.unique(np.r_[known.labels, new.labels], return_inverse=True)[1]
+    for classes in (by_label, 0 * by_label):
+        old, own = np.split(classes, [len(has_twin)])
+        twins, rows, new_rows, found = (
+            np.bincount(one, minlength=classes.max() + 1)
+            for one in (old[has_twin], old, own, own[shared])
+        )
+        expected = twins / np.maximum(rows, 1) * new_rows
+        allowed = 2 * expected + 3 * np.sqrt(expected) + _SHARED_ANYWAY * new_rows + _SHARED_ROWS
+        # Among many classes, one would exceed that by chance.
+        if (found > allowed + np.log(len(found))).any():
+            return True
+    return False
 
 
-def _sliceable(table: Any) -> Any:
-    if sparse.issparse(table):
-        return table.tocsr()
-    if hasattr(table, "iloc") and all(
-        one.kind in "biuf" for one in (table.dtypes if table.ndim == 2 else [table.dtype])
-    ):
-        return table.to_numpy("float32", na_value=np.nan)
-    if hasattr(table, "dense_shape"):
-        table = tf.sparse.to_dense(table)
-    return as_array("x", table.to_tensor() if hasattr(table, "ragged_rank") else table)
+def _chances(parts: np.ndarray) -> np.ndarray:
+    """Of drawing each of these distinct rows, if its parts were independent.
 
-
-def _sums(chunk: Any, salt: int) -> np.ndarray:
-    """For each row and part, the sum of its entries' bits, each times a number for its place."""
-    count = chunk.shape[0]
-    if sparse.issparse(chunk):
-        entries, sums = chunk.tocoo(), np.zeros((count, _PARTS), "uint64")
-        entries.sum_duplicates()
-        terms = _bits(entries.data) * _multipliers(entries.col, salt)
-        np.add.at(sums, (entries.row, entries.col % _PARTS), terms)
-        return sums
-    is_text = chunk.dtype.kind in "OUSMm"
-    bits = np.array([_pieces(one) for one in chunk.flat], "uint64") if is_text else _bits(chunk)
-    bits = bits.reshape(count, -1)
-    bits = np.pad(bits, [(0, 0), (0, -bits.shape[1] % _PARTS)])
-    bits *= _multipliers(np.arange(bits.shape[1]), salt)
-    return bits.reshape(count, -1, _PARTS).sum(axis=1)
-
-
-def _bits(values: np.ndarray) -> np.ndarray:
-    """Of the float32 that a network sees. A gap is 0, so that blank rows tell nothing."""
-    with np.errstate(over="ignore"):
-        values = values.astype("float32") + np.float32(0)
-    return np.where(np.isnan(values), 0, values.view("uint32")).astype("uint64")
-
-
-def _pieces(value: Any) -> list[int]:
-    text = value if isinstance(value, bytes) else str(value).encode(errors="replace")
-    if len(words := text.split()) < _FEWEST_WORDS:
-        return [zlib.crc32(text)] + [0] * (_PARTS - 1)
-    return [zlib.crc32(b" ".join(words[part::_PARTS])) for part in range(_PARTS)]
-
-
-def _multipliers(places: np.ndarray, salt: int) -> np.ndarray:
-    """Odd numbers that look unrelated, by the mixing steps of SplitMix64."""
-    mixed = (places.astype("uint64") + np.uint64((salt << 40) + 1)) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
-    return (mixed ^ (mixed >> np.uint64(31))) | np.uint64(1)
-
-
-def _repeats(rows: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, ...]:
-    """For each distinct row its first place, then each row's kind, its size, and mixed labels."""
-    _, first, kinds, sizes = np.unique(rows, True, True, True)
-    return first, kinds, sizes, np.bincount(kinds, labels != labels[first][kinds]) > 0
-
-
-def _log_chances(parts: np.ndarray) -> np.ndarray:
-    """Of drawing each of these distinct rows, if its parts were independent."""
-    total = np.zeros(len(parts))
+    The second counts no part that is zero or blank, as rows that are nearly empty recur often.
+    """
+    logs = np.zeros((2, len(parts)))
     for part in parts.T:
         _, kinds, sizes = np.unique(part, return_inverse=True, return_counts=True)
-        weight = 0.5 if len(sizes) <= _FEW_VALUES else 1.0
-        total += weight * np.where(part == 0, 0, np.log(sizes[kinds] / len(parts)))
-    return total
+        own = (0.5 if len(sizes) <= _FEW_VALUES else 1.0) * np.log(sizes[kinds] / len(parts))
+        logs += own, np.where(part == 0, 0, own)
+    return np.exp(logs)

@@ -62,7 +62,10 @@ def in_column_order(name: str, table: Any, names: Any) -> Any:
     if own is None or own == list(names) or not places.keys() & set(names):
         return table
     is_complete = len(places) == len(own) and len(places.keys() & set(names)) == len(names)
-    if is_complete and not (_are_numbered(own) or _are_numbered(names)):
+    is_numbered = _are_numbered(own) or _are_numbered(names)
+    if is_numbered and len(own) == len(names) and not is_complete:
+        return table
+    if is_complete and not is_numbered:
         return table.iloc[:, [places[column] for column in names]]
     if len(own) == len(names) and all(places.get(one, j) == j for j, one in enumerate(names)):
         return table
@@ -91,16 +94,11 @@ def _named_parts(name: str, parts: Any) -> list[tuple[str, Any]]:
 def _first_disagreement(first: Any, second: Any) -> int | None:
     if (len(first), first.nlevels) != (len(second), second.nlevels):
         return None
-    shared = np.asarray(second.isin(first))
-    # Fresh numbers beside other labels say nothing, unless they are those labels.
-    if not shared.all() and any(one.equals(_numbers_like(one)) for one in (first, second)):
+    # Other labels cannot pair the rows: one side was numbered afresh, or lags on purpose.
+    if not (second.isin(first).all() and first.isin(second).all()):
         return None
-    moved = np.flatnonzero(shared & (first.to_numpy(object) != second.to_numpy(object)))
+    moved = np.flatnonzero(first.to_numpy(object) != second.to_numpy(object))
     return int(moved[0]) if len(moved) else None
-
-
-def _numbers_like(index: Any) -> Any:
-    return index.to_frame().reset_index(drop=True).index
 
 
 def _are_numbered(names: Sequence[str]) -> bool:

@@ -10,6 +10,8 @@ from keras_eum._rows.held_out import ValidationRows
 # that float32 drops must rank for their loss to matter.
 _BACKWARDS, _INFORMATIVE = 5.0, 3.0
 _RANKED_ENTRIES = 2**21
+# A label that a model failed to learn may rank a little backwards, but not to this area under ROC.
+_REVERSED_AREA = 0.25
 
 
 def check_both_kinds(name: str, labels: np.ndarray, weights: np.ndarray) -> None:
@@ -33,6 +35,21 @@ def check_not_backwards(rows: ValidationRows) -> None:
             "positive rows than for the others. Pass the positive class's column, or 1 - p; with "
             "several columns, put them in the order of the classes."
         )
+
+
+def check_no_column_backwards(rows: ValidationRows) -> None:
+    taken = slice(None, None, rows.labels.size // _RANKED_ENTRIES + 1)
+    ranks, labels = ranks_of(rows.outputs[taken]), rows.labels[taken]
+    weights = np.broadcast_to(rows.weights[taken], labels.shape)
+    sides = (weights * labels, weights * (1 - labels))
+    high, low = ((ranks * side).sum(axis=0) / np.maximum(side.sum(axis=0), 1e-30) for side in sides)
+    for j in np.flatnonzero(0.5 + high - low < _REVERSED_AREA):
+        if _agreement(*(part[:, [j]] for part in (ranks, labels, weights))) < -_BACKWARDS:
+            raise ValueError(
+                f"`probabilities` must rise with the label. Received: column {j}, which is far "
+                "lower for its positive rows than for the others. Put the columns in the order of "
+                "the labels, or pass 1 - p for that one."
+            )
 
 
 def lost_in_float32(rows: ValidationRows, from_logits: bool) -> ValueError | None:

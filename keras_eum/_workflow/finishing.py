@@ -74,6 +74,7 @@ def finished(
         plan.confidence or _arguments.CONFIDENCE,
         weighted=plan.has_weights,
         tuned_here=plan.apart is None,
+        copies=plan.copies,
     )
     return Finished(calibration, rule, probabilities, labels, held_out.rows, report)
 

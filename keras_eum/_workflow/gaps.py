@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
-from scipy import sparse
 
 from keras_eum._backend import Tensor, dtype_of, gradient, tf, to_numpy
-from keras_eum._rows.copies import chunks_of, leaves_of
 from keras_eum._workflow.plans import Given
 from keras_eum.layers._gap_check import GapCheck
 
@@ -21,21 +20,20 @@ Unfilled = dict[int, list[int]]
 
 def unfilled(network: keras.Model, probe: Any, given: Iterable[Given]) -> Unfilled:
     """Refuses rows that have such gaps already."""
-    found: Unfilled = {}
-    tables = [(list(leaves_of(one.x, one.batches.y.shape[0])), one.batches.rows) for one in given]
-    for place, part in enumerate(keras.tree.flatten(probe)):
-        if "float" not in dtype_of(part) or _fills(network, probe, place, slice(None)):
-            continue
-        seen = sorted(
-            {j for leaves, rows in tables for j in _columns_with_gaps(leaves[place], rows)}
-        )
-        if seen and not (len(part.shape) > 1 and _fills(network, probe, place, seen)):
+    parts = keras.tree.flatten(probe)
+    places = [
+        place
+        for place, part in enumerate(parts)
+        if _is_dense_float(part) and not _fills(network, probe, place, slice(None))
+    ]
+    found = _columns_with_gaps(chain(*(one.batches for one in given)), places)
+    for place, seen in found.items():
+        if seen and not (len(parts[place].shape) > 1 and _fills(network, probe, place, seen)):
             raise ValueError(
                 "The rows have gaps in the inputs, which the network does not fill in. Received: "
                 f"NaN in the columns {seen[:10]} of input {place}. Fill them in first, or in the "
                 "network, as with `keras.ops.nan_to_num`."
             )
-        found[place] = seen
     return found
 
 
@@ -55,6 +53,10 @@ def checked(outputs: Tensor, inputs: Any, probe: Any, found: Unfilled) -> Tensor
         return outputs
     check = GapCheck(inputs=[(one.name, allowed) for one, allowed in pairs], name="keras_eum_gaps")
     return check([outputs, *(one for one, _ in pairs)])
+
+
+def _is_dense_float(part: Any) -> bool:
+    return "float" in dtype_of(part) and not isinstance(part, tf.RaggedTensor | tf.SparseTensor)
 
 
 def _fills(network: keras.Model, probe: Any, place: int, columns: Any) -> bool:
@@ -83,15 +85,11 @@ def _are_finite(tensors: Iterable[Tensor]) -> bool:
     return all(np.isfinite(to_numpy(ops.cast(one, "float32"))).all() for one in tensors)
 
 
-def _columns_with_gaps(leaf: Any, rows: np.ndarray) -> set[int]:
-    found: set[int] = set()
-    counted = np.zeros(leaf.shape[0], bool)
-    counted[rows] = True
-    for start, chunk in chunks_of(leaf):
-        chunk = chunk[np.flatnonzero(counted[start : start + chunk.shape[0]])]
-        if sparse.issparse(chunk):
-            found.update(chunk.indices[np.isnan(chunk.data)].tolist())
-        else:
-            gaps = np.isnan(chunk if chunk.ndim > 1 else chunk[:, None])
-            found.update(np.flatnonzero(gaps.reshape(-1, gaps.shape[-1]).any(axis=0)).tolist())
-    return found
+def _columns_with_gaps(batches: Iterable[Any], places: list[int]) -> Unfilled:
+    found: dict[int, set[int]] = {place: set() for place in places}
+    for x, _, _ in batches if places else ():
+        for place, columns in found.items():
+            gaps = np.isnan(keras.tree.flatten(x)[place])
+            gaps = gaps.reshape(-1, gaps.shape[-1] if gaps.ndim > 1 else 1)
+            columns.update(np.flatnonzero(gaps.any(axis=0)).tolist())
+    return {place: sorted(columns) for place, columns in found.items()}

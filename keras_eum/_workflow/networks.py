@@ -120,6 +120,12 @@ class Chain(keras.Sequential):
     def predict_on_batch(self, x: Any) -> Any:
         return super().predict_on_batch(self.in_order(x))
 
+    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().evaluate(self.in_order(x), *args, **kwargs)
+
+    def test_on_batch(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().test_on_batch(self.in_order(x), *args, **kwargs)
+
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "columns": self._columns}
 

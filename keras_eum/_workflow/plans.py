@@ -9,12 +9,13 @@ import numpy as np
 
 from keras_eum import _arguments
 from keras_eum._backend import tf
-from keras_eum._halves import drawn_apart, prints_of
+from keras_eum._halves import drawn_apart
 from keras_eum._objective import Objective
 from keras_eum._predicting import Batches
 from keras_eum._report import has_weights
 from keras_eum._rows import copies
 from keras_eum._rows.arrays import as_array, dense, read_groups
+from keras_eum._rows.fingerprints import Prints, prints_of
 from keras_eum._rows.pairing import check_paired, column_names, in_column_order
 from keras_eum._tasks import Task
 from keras_eum._workflow.folds import check_tunable, split
@@ -58,6 +59,7 @@ class Plan(NamedTuple):
     apart: Batches | None  # rows that choose nothing but a certified rule
     groups: np.ndarray | None  # by a held-out row's place
     divided_rows: int  # that the held-out ones and those apart were taken from
+    copies: int  # of those, that were left out
     has_weights: bool
     confidence: float | None
 
@@ -123,16 +125,17 @@ def make_plan(
     divided, divided_rows = source.batches, len(source.batches.rows)
     ids = None if groups is None else _held_out_groups(groups, known, validation)
     if holding.find_copies:
-        prints, labels = _prints(given)
-        known = known.only(known.rows[copies.originals(prints, labels) == np.arange(len(labels))])
+        prints, for_promise = _prints(given), holding.confidence is not None and objective.limits
+        first = copies.originals(prints, for_promise=bool(for_promise) and validation is None)
+        known = _originals_of(known, first)
         if validation is None:
             divided = known
         else:
-            divided = divided.only(
-                divided.rows[copies.unseen(prints, labels, *_prints(validation))]
-            )
+            counted = copies.unseen(prints, _prints(validation), for_promise=bool(for_promise))
+            divided = divided.only(divided.rows[counted])
     elif ids is None:
         ids = np.arange(divided.y.shape[0])
+    left_out = divided_rows - len(divided.rows)
     units = divided.rows if ids is None else ids[divided.rows]
     if holding.confidence is not None:
         drawn = drawn_apart(units, holding.fraction if validation is None else 0.5, rng)
@@ -149,16 +152,21 @@ def make_plan(
     else:
         check_tunable("validation_data", strata(divided))
         folds = [(known, divided)] * (holding.folds or 1)
-    return Plan(folds, apart, ids, divided_rows, source.has_weights, holding.confidence)
+    return Plan(folds, apart, ids, divided_rows, left_out, source.has_weights, holding.confidence)
 
 
 def _with_weight(batches: Batches) -> Batches:
     return batches.only(np.flatnonzero(counted_rows(batches.weights, read_head(batches.y).shape)))
 
 
-def _prints(given: Given) -> tuple[copies.Prints, np.ndarray]:
-    prints, labels = prints_of(given.x, given.batches.y)
-    return prints.take(given.batches.rows), labels[given.batches.rows]
+def _prints(given: Given) -> Prints:
+    return prints_of(given.x, given.batches.y).take(given.batches.rows)
+
+
+def _originals_of(batches: Batches, first: np.ndarray) -> Batches:
+    weights = batches.weights.astype("float64")
+    weights[batches.rows] = copies.weights_of_originals(first, weights[batches.rows])
+    return replace(batches, weights=weights, rows=batches.rows[np.unique(first)])
 
 
 def _held_out_groups(groups: Any, known: Batches, validation: Given | None) -> np.ndarray:

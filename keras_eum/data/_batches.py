@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,10 @@ from keras_eum.data._epochs import epochs, shared_seed
 from keras_eum.data._plans import ClassPlan, LabelPlan
 from keras_eum.data._strata import has_heads, head_of, read_strata
 from keras_eum.data._tables import is_large, lookup, uncopied
+
+_sources: weakref.WeakKeyDictionary[Any, tuple[Callable[[], Any], Any]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def stratified_batches(
@@ -72,7 +78,7 @@ def stratified_batches(
         "batch_size", batch_size, least=1, most=_arguments.MOST_BATCH_ROWS
     )
     balance = _arguments.number("balance", balance, least=0, most=1)
-    seed = shared_seed(seed, input_context)
+    seed, source = shared_seed(seed, input_context), (_loosely_held(x), y)
     check_paired(x=x, y=y, sample_weight=sample_weight)
     sample_weight = in_column_order("sample_weight", sample_weight, column_names(y))
     head = read_head(head_of("y", y, stratify_by))
@@ -104,7 +110,24 @@ def stratified_batches(
         seed=seed,
         input_context=input_context,
     )
-    return uncopied(batches) if is_large(x) else batches
+    batches = uncopied(batches) if is_large(x) else batches
+    _sources[batches] = source
+    return batches
+
+
+def sampled_rows(dataset: Any) -> tuple[Any, Any] | None:
+    """The `(x, y)` behind stratified batches, also after steps such as `repeat`."""
+    while isinstance(dataset, tf.data.Dataset):
+        if dataset in _sources:
+            held, y = _sources[dataset]
+            return None if (x := held()) is None else (x, y)
+        dataset = getattr(dataset, "_input_dataset", None)
+    return None
+
+
+def _loosely_held(table: Any) -> Callable[[], Any]:
+    """Whoever drops a large array should get its memory back."""
+    return weakref.ref(table) if hasattr(table, "shape") and is_large(table) else lambda: table
 
 
 def read_head(y: Any) -> Any:

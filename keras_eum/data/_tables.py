@@ -13,7 +13,7 @@ from scipy import sparse
 
 from keras_eum._backend import Tensor, tf
 from keras_eum._rows.arrays import as_array
-from keras_eum._rows.copies import is_list_of_inputs
+from keras_eum._rows.fingerprints import is_list_of_inputs
 from keras_eum._warn import warn
 
 Lookup = Callable[[Tensor], Any]

@@ -130,6 +130,7 @@ def _check_usable(problem: Problem) -> None:
     warn_if_gamed(problem.objective)
     usable.check_both_kinds("y_true", problem.labels, problem.weights)
     usable.check_not_backwards(problem.rows)
+    usable.check_no_column_backwards(problem.rows)
     error = usable.lost_in_float32(problem.rows, problem.from_logits)
     if error and not _is_as_good_in_float32(problem):
         raise error
@@ -138,7 +139,7 @@ def _check_usable(problem: Problem) -> None:
 def _is_as_good_in_float32(problem: Problem) -> bool:
     """Ties that are far from every best threshold cost nothing."""
     objective = problem.objective
-    if objective.budget or objective.limits or objective.views:
+    if objective.budget or objective.views:
         return False
     ranks = usable.ranks_of(problem.rows.exact)
     finer = Problem(objective.utility, problem.labels, ranks, objective.task, problem.weights)

@@ -13,7 +13,8 @@ from keras_eum._backend import tf
 
 # Without the graph a folder does not load, so it is the first to go and the last to come.
 _GRAPH = "saved_model.pb"
-_OWN = (_GRAPH, "saved_model.pbtxt", "fingerprint.pb", "variables", "assets", "debug")
+# What the new export need not write over, but must not find beside it.
+_STALE = ("saved_model.pbtxt", "variables/variables.data-*-of-*")
 _CURRENT_FOLDER, _EXCHANGE = -100, 2  # Linux's AT_FDCWD; its RENAME_EXCHANGE, and macOS's too
 
 
@@ -51,16 +52,29 @@ def _write_remotely(path: str, write: Callable[[str], None]) -> None:
 
 def _flush(folder: Path) -> None:
     """Or a power cut could leave the new names on empty files."""
-    for file in (one for one in folder.rglob("*") if one.is_file()):
-        with file.open("rb+") as opened:
+    for name in _files(folder):
+        with (folder / name).open("rb+") as opened:
             os.fsync(opened.fileno())
+
+
+def _files(folder: Path) -> list[Path]:
+    """By their paths inside it, with the graph first."""
+    found = (one.relative_to(folder) for one in folder.rglob("*") if one.is_file())
+    return sorted(found, key=lambda one: one != Path(_GRAPH))
+
+
+def _outdated(new: Path, target: Path) -> list[Path]:
+    stale = (one.relative_to(target) for pattern in _STALE for one in target.glob(pattern))
+    names = dict.fromkeys([*_files(new), *stale])
+    return [name for name in names if os.path.lexists(target / name)]
 
 
 def _swapped(new: Path, target: Path) -> bool:
     """Exchanges the two folders in one step, where the system can."""
+    outdated = {target / name for name in _outdated(new, target)}
 
     def own(folder: str, names: list[str]) -> list[str]:
-        return [name for name in names if Path(folder) == target and name in _OWN]
+        return [name for name in names if Path(folder, name) in outdated]
 
     try:
         here = Path.cwd()
@@ -82,11 +96,12 @@ def _swapped(new: Path, target: Path) -> bool:
 def _move_in(new: Path, target: Path) -> None:
     """An error undoes the moves. A kill among them leaves a folder that does not load."""
     old = Path(tempfile.mkdtemp(prefix=".replaced-", dir=target))
-    moves = [(target / name, old / name) for name in _OWN if os.path.lexists(target / name)]
-    moves += [(new / name, target / name) for name in _OWN[::-1] if (new / name).exists()]
+    moves = [(target / name, old / str(i)) for i, name in enumerate(_outdated(new, target))]
+    moves += [(new / name, target / name) for name in _files(new)[::-1]]
     begun = []
     try:
         for move in moves:
+            move[1].parent.mkdir(parents=True, exist_ok=True)
             begun.append(move)
             os.replace(*move)
     except BaseException:

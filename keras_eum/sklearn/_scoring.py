@@ -14,7 +14,7 @@ from keras_eum._confusion import count
 from keras_eum._objective import Objective, needs_matrix, with_numbered_labels, without_context
 from keras_eum._rows.arrays import as_array, check_no_gap
 from keras_eum._rows.labelled import read_rows
-from keras_eum._rows.pairing import check_paired
+from keras_eum._rows.pairing import check_paired, in_column_order
 from keras_eum._tasks import Task
 from keras_eum.utilities import Utility
 from keras_eum.utilities._lookup import UtilityLike
@@ -55,10 +55,20 @@ class _OnTheEstimatorsClasses(_Scorer):
     def _score(self, method_caller: Any, estimator: Any, X: Any, y_true: Any, **kwargs: Any) -> Any:
         check_labels("y", y_true)
         check_paired(X=X, y=y_true)
+        y_true = in_column_order("y", y_true, _label_names(estimator))
         known = getattr(estimator, "classes_", None)
         if known is not None and type_of_target(y_true) != "multilabel-indicator":
             kwargs["classes"] = scored_classes(self._kwargs["utility"], known, y_true)
         return super()._score(method_caller, estimator, X, y_true, **kwargs)
+
+
+def _label_names(estimator: Any) -> Any:
+    """The tags that our estimator was fitted to, also inside a search or a pipeline."""
+    if hasattr(estimator, "best_estimator_"):
+        return _label_names(estimator.best_estimator_)
+    if hasattr(estimator, "steps"):
+        return _label_names(estimator.steps[-1][1])
+    return getattr(estimator, "_label_names", None)
 
 
 def check_labels(name: str, y: Any) -> None:

@@ -202,6 +202,8 @@ def test_ties_far_from_the_best_threshold_are_no_error(rng):
     rule, p = tune_thresholds("f1", y, special.expit(z)), special.expit(z)
     best = tune_thresholds("f1", y, z, from_logits=True)
     assert metrics.f1_score(y, rule(p)) == pytest.approx(metrics.f1_score(y, best(z)), abs=1e-3)
+    floor = Constrained("precision", at_least={"recall": 0.8})
+    assert 0.8 < metrics.recall_score(y, tune_thresholds(floor, y, p)(p)) < 0.81
     with pytest.raises(ValueError, match="all 1 in float32"):
         Calibration().adapt(p, y)
 
@@ -217,6 +219,12 @@ def test_rows_that_can_teach_no_rule_are_refused(task):
             fit(name, 0 * y, p, task=task)
     with pytest.raises(ValueError, match="must have positive and negative rows"):
         Calibration(task=task).adapt(p, 0 * y)
+
+
+def test_one_backwards_column_is_named():
+    p, y = stream("multilabel", 2000)
+    with pytest.raises(ValueError, match="column 2, which is far lower"):
+        tune_thresholds("f1_macro", y, np.where(np.arange(4) == 2, 1 - p, p), task="multilabel")
 
 
 @pytest.mark.parametrize("top_k", [None, 1])

@@ -19,7 +19,8 @@ TAGS = list("abcd")
     ("first", "second", "is_refused"),
     [
         ([0, 1, 2], [2, 0, 1], True),
-        (["a", "b", "c"], ["b", "c", "d"], True),
+        (["a", "b", "c"], ["b", "c", "d"], False),
+        ([4, 2, 3], [5, 2, 4], False),
         ([(1, "a"), (1, "b")], [(1, "b"), (1, "a")], True),
         ([5, 5, 7], [5, 7, 5], True),
         ([7, 1, 4], [0, 1, 2], False),
@@ -65,6 +66,7 @@ def test_tags_in_another_order_are_aligned():
         (["other", "a"], ["a", "b"], None),
         (["a"], ["a", "b"], None),
         ([1, 0], ["0", "1"], None),
+        ([1, 2], ["0", "1"], [1, 2]),
     ],
 )
 def test_columns_are_matched_by_name_or_refused(columns, wanted, order):

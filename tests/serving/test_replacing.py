@@ -17,7 +17,12 @@ from keras_eum.serving import _replacing
 from keras_eum.serving._naming import name_of
 from tests.support import Served, run_python
 
-FILES = ("saved_model.pb", "fingerprint.pb", "variables/variables.index", "assets/words.txt")
+FILES = (
+    "saved_model.pb",
+    "fingerprint.pb",
+    "variables/variables.index",
+    "variables/variables.data-00001-of-00002",
+)
 
 
 def writer(version):
@@ -56,11 +61,11 @@ def check_every_stop(root, interrupt):
     for step in itertools.count():
         folder = Path(root, str(step))
         writer("old")(folder)
-        (folder / "notes").mkdir()
-        (folder / "notes" / "mine.txt").write_text("mine")
+        (folder / "assets").mkdir()
+        (folder / "assets" / "mine.txt").write_text("mine")
         is_finished = interrupt(step, folder)
         assert versions(folder) in (["old"] * 4, ["new"] * 3), step
-        assert (folder / "notes" / "mine.txt").read_text() == "mine"
+        assert (folder / "assets" / "mine.txt").read_text() == "mine"
         outcomes.add(versions(folder)[0])
         if is_finished:
             assert step > 20 and outcomes == {"old", "new"}
@@ -95,6 +100,15 @@ def test_an_interrupt_at_any_line_does_too(can_swap, tmp_path, monkeypatch):
     if not can_swap:
         monkeypatch.setattr(_replacing, "_swapped", lambda *_: False)
     check_every_stop(tmp_path, interrupted)
+
+
+def test_a_first_export_deletes_nothing(tmp_path):
+    mine = [tmp_path / name / "mine.txt" for name in ("assets", "debug", "variables")]
+    for file in mine:
+        file.parent.mkdir()
+        file.write_text("mine")
+    _replacing.write_whole(str(tmp_path), writer("new"))
+    assert [file.read_text() for file in mine] + versions(tmp_path) == ["mine"] * 3 + ["new"] * 3
 
 
 def test_the_working_folder_and_a_link_stay_usable(tmp_path, monkeypatch):

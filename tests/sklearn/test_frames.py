@@ -47,7 +47,7 @@ def encoded(frame, new=None):
     """What the networks get, without training any."""
     table, kinds = EUMClassifier("f1")._table(frame)
     rows = Batches.of("x", np.arange(len(frame)), np.zeros(len(frame)), None, 1)
-    plan = Plan([(rows, rows)], None, None, len(frame), False, None)
+    plan = Plan([(rows, rows)], None, None, len(frame), 0, False, None)
     (encoders,) = _members.fitted_encoders(table, kinds, plan)
     x = encoding.encoded(encoders, table if new is None else frames.read(new, kinds))
     return x.toarray() if sparse.issparse(x) else x

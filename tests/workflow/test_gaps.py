@@ -57,6 +57,18 @@ def test_a_gap_that_the_network_fills_in_is_decided():
     assert is_refused(lambda: model(np.roll(x[:1], 1)))
 
 
+@pytest.mark.slow
+def test_ragged_rows_fit():
+    x, y = table("binary", 300)
+    ragged = tf.RaggedTensor.from_tensor(x[..., None], lengths=1 + np.arange(300) % 3)
+
+    def build():
+        layers = keras.layers.GlobalMaxPooling1D(), keras.layers.Dense(1)
+        return keras.Sequential([keras.Input((None, 1)), *layers])
+
+    assert eum.fit("f1", build, ragged, y, **QUICK).report["f1"]["value"] > 0.3
+
+
 def test_what_a_network_fills_in_is_found_by_trying():
     x, y = table("binary")
     gaps = np.where(np.arange(5) == 3, np.nan, x)
@@ -68,6 +80,7 @@ def test_what_a_network_fills_in_is_found_by_trying():
     hiding = keras.Sequential([filling([]), keras.layers.Lambda(ops.nan_to_num)])
     hiding(x)
     assert found(filling(range(5)), x) == {} and found(filling([3]), gaps) == {0: [3]}
+    assert found(filling([3]), gaps.astype(object)) == {0: [3]}
     assert found(filling([3]), x) == found(hiding, x) == {0: []}
     with pytest.raises(ValueError, match=r"NaN in the columns \[3\]"):
         found(hiding, gaps)

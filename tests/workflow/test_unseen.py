@@ -12,12 +12,13 @@ import pytest
 import sklearn
 from sklearn import metrics
 from sklearn.model_selection import GridSearchCV, GroupKFold
+from sklearn.pipeline import make_pipeline
 
 import keras_eum as eum
 from keras_eum._objective import Objective
 from keras_eum._workflow import plans
 from keras_eum.layers._columns import Columns
-from keras_eum.sklearn import EUMClassifier
+from keras_eum.sklearn import EUMClassifier, make_scorer
 from tests.support import table
 from tests.workflow.test_fit import FLOOR, QUICK, linear
 
@@ -50,6 +51,21 @@ def test_copies_change_no_fold(rng):
     rows = np.r_[np.arange(900), rng.choice(np.flatnonzero(y), 800)]
     np.testing.assert_equal(rows_of(plan_of(x[rows], y[rows])), rows_of(plan_of(x, y)))
     assert len(plan_of(x[rows], y[rows], find_copies=False).apart.rows) == 340
+
+
+@pytest.mark.parametrize("shared_out", [True, False])
+def test_copies_that_share_out_a_weight_give_it_back(shared_out, rng):
+    (x, y), weights = table("binary", 900), rng.uniform(1, 2, 900)
+    rows = np.r_[np.arange(900), np.repeat(np.flatnonzero(y), 9)]
+    each = weights / np.where(y & shared_out, 10, 1)
+    holding = plans.Holding.of(eum.utilities.get("f1"), 1, 0.2, None, True)
+    given, objective = (
+        plans.given_rows("x", x[rows], y[rows], each[rows], 8),
+        Objective(FLOOR, "binary", 1),
+    )
+    plan = plans.make_plan(given, None, None, objective, holding, rng)
+    np.testing.assert_allclose(plan.folds[0][0].weights[:900], weights)
+    assert plan.copies == len(rows) - 900
 
 
 def test_validation_rows_take_groups():
@@ -99,6 +115,16 @@ def test_frames_are_read_by_name_in_validation_and_ever_after(tmp_path):
     model, expected = keras.saving.load_model(tmp_path / "model.keras"), plain.model(x.to_numpy())
     for call in (model, model.predict, model.predict_on_batch):
         np.testing.assert_array_equal(call(x.iloc[:, ::-1]), expected)
+    model.compile(loss="mse")
+    assert model.evaluate(x.iloc[:, ::-1], expected, verbose=0) == 0
+
+
+@pytest.mark.slow
+def test_a_scorer_reads_tags_by_name():
+    x, y = table("multilabel", 300)
+    y, scorer = pd.DataFrame(y, columns=list("pqrs")), make_scorer("f1_macro")
+    fitted = make_pipeline(EUMClassifier("f1_macro", folds=1, **SMALL)).fit(x, y)
+    assert scorer(fitted, x, y.iloc[:, ::-1]) == scorer(fitted, x, y) == fitted.score(x, y)
 
 
 @pytest.mark.slow
