@@ -77,6 +77,8 @@ def withheld_weights():
     expected = metrics.f1_score(y, ops.convert_to_numpy(model(x)) >= 0.5, sample_weight=weights)
     logs = model.fit(x, y, sample_weight=weights, batch_size=len(x), verbose=0).history
     assert logs["f1"] == pytest.approx([expected])
+    with pytest.raises(ValueError, match="`class_weight`"):
+        model.fit(x, y, class_weight={0: 1, 1: 9}, batch_size=len(x), verbose=0)
     model.compile("sgd", loss=ours)
     with pytest.raises(ValueError, match="`class_weight`"):
         model.fit(x, y, class_weight={0: 1, 1: 9}, verbose=0)

@@ -63,6 +63,14 @@ def test_the_frames_of_a_training_step():
         assert np.ravel(weights).tolist() == [3, 2]
 
 
+def test_each_compile_leaves_a_new_record():
+    model, records = keras.Sequential([keras.layers.Dense(1)]), []
+    for _ in range(2):
+        model.compile("sgd", loss="mse")
+        records.append(_keras_private.compile_record(model))
+    assert records[0] is not records[1]
+
+
 def test_layers_draw_their_seeds_from_us():
     def seed_of_a_layer(seed):
         with _keras_private.seeded_layers(seed):
