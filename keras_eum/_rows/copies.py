@@ -9,7 +9,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 from keras_eum._rows.fingerprints import Prints, joined, prints_of
 
@@ -17,14 +16,18 @@ from keras_eum._rows.fingerprints import Prints, joined, prints_of
 _FEWEST_DISTINCT_ROWS = 50
 # Flags and codes often imply each other, so a part with only this many values counts half.
 _FEW_VALUES = 32
-# Repeats that chance would give more often than this are no evidence of copying.
+# A row that chance would repeat more often than this is by itself no evidence of copying.
 _UNLIKELY = 0.01
 # Copies all agree. Beyond this share of repeated rows with several labels, repeats are natural.
 _MOST_DISAGREEMENT = 0.2
-# A class was copied whole if half of its rows repeat, and this share of them beyond chance.
-_UNLIKELY_SHARE = 1 / 3
-# Chance does not repeat this many rows of a class, and all of them equally often.
-_FEWEST_EVEN = 20
+# Where this share of the commonest class's rows stand once, chance repeats no other class whole.
+_STANDING_ONCE = 0.8
+# The variance of how often a class's rows stand: over their mean, as over-sampling leaves it at
+# most; and over its square, beyond which a few popular records dominate, as after no join.
+_EVEN_DISPERSION, _HEAVY_TAIL = 3.0, 5.0
+_FEWEST_OVER_SAMPLED = 5
+# A table whose every row stands equally often, and at most this often, was joined or stacked.
+_MOST_STACKED = 5
 # Nobody copies just a few records, this many times as often as the rest of their class.
 _FEW_RECORDS, _FAR_MORE_OFTEN = 4, 10
 # Random copying of under half of a class gives a repeated row at most about this many entries.
@@ -62,9 +65,16 @@ class _Distinct(NamedTuple):
     def mean(self, values: np.ndarray) -> np.ndarray:
         return self.total(values) / np.bincount(self.classes)[self.classes]
 
+    def moments(self, among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the variance of how often these stand, in each one's class."""
+        count = np.maximum(self.total(among), 1)
+        mean = self.total(among * self.sizes) / count
+        return mean, self.total(among * (self.sizes - mean) ** 2) / count
+
     def recurring(self) -> np.ndarray:
         stands_out = self.sizes > _FAR_MORE_OFTEN * np.exp(self.mean(np.log(self.sizes)))
-        return stands_out & (self.total(stands_out) <= _FEW_RECORDS)
+        is_few = (self.total(stands_out) <= _FEW_RECORDS) & (self.mean(self.sizes > 1) < 0.5)
+        return stands_out & is_few
 
     def originals(self, is_copied: np.ndarray) -> np.ndarray:
         own = np.arange(len(self.of_rows))
@@ -78,23 +88,27 @@ def originals(prints: Prints, *, for_promise: bool = False) -> np.ndarray:
     if not repeats.any() or len(np.unique(prints.rows)) < _FEWEST_DISTINCT_ROWS:
         return np.arange(len(prints.rows))
     expected, by_entries = len(prints.rows) * _chances(prints.parts[found.first])
-    is_unlikely = repeats & (special.gammainc(np.maximum(sizes - 1, 1), expected) < _UNLIKELY)
-    is_even = (found.total(repeats) >= _FEWEST_EVEN) & (found.mean(sizes == found.mean(sizes)) == 1)
-    is_unlikely |= is_even & (expected < sizes / 2)
+    if (sizes == sizes[0]).all() and 2 * expected.mean() < sizes[0] <= _MOST_STACKED:
+        return found.originals(repeats)
+    is_rare, common = by_entries < _UNLIKELY, found.classes == np.bincount(found.classes).argmax()
     mostly_repeats = found.mean(repeats) >= 0.5
-    is_whole = mostly_repeats & (found.mean(is_unlikely & agrees) >= _UNLIKELY_SHARE)
-    is_rare = by_entries < _UNLIKELY
-    is_scattered = repeats & agrees & is_rare & ~is_whole
+    mean, variance = found.moments(repeats)
+    is_over_sampled = (
+        (found.mean(~repeats)[common][0] >= _STANDING_ONCE)
+        & (found.mean(repeats & agrees) >= 0.5)
+        & (found.total(repeats) >= _FEWEST_OVER_SAMPLED)
+        & (variance <= _EVEN_DISPERSION * mean)
+    )
     # Rows of the commonest label would mostly agree anyway.
-    is_common = found.classes == np.bincount(found.classes).argmax()
-    tells = ~is_common & (is_unlikely | (is_rare & ~agrees))
-    if np.sum(tells & ~agrees) > _MOST_DISAGREEMENT * tells.sum():
-        is_scattered[:] = False
-        is_whole &= not mostly_repeats[is_common][0]
-    counted = ~found.recurring()
+    tells = ~common & is_rare & (repeats | ~agrees)
+    disagrees = np.sum(tells & ~agrees) > _MOST_DISAGREEMENT * tells.sum()
+    mean, variance = found.moments(sizes > 0)
+    is_popular = variance > _HEAVY_TAIL * mean**2
+    is_popular |= is_popular[common][0] & (mostly_repeats[common][0] | ~mostly_repeats)
+    is_unlikely = repeats & agrees & is_rare & ~(disagrees | is_popular | found.recurring())
     if for_promise:
-        _check_clear(found, is_scattered & counted, "pass find_copies=False")
-    return found.originals((is_whole | is_scattered) & counted)
+        _check_clear(found, is_unlikely & ~mostly_repeats, "pass find_copies=False")
+    return found.originals(is_over_sampled | is_unlikely)
 
 
 def unseen(known: Prints, new: Prints, *, for_promise: bool = False) -> np.ndarray:
@@ -138,14 +152,14 @@ def scored_once(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def weights_of_originals(first: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Copies that share out their row's weight give it back. That leaves the weights more even."""
+    """Copies that share out their row's weight give it back. That leaves the weights far more even."""
     summed, kept = np.zeros(weights.shape), np.unique(first)
     np.add.at(summed, first, weights)
 
     def spread(these: np.ndarray) -> float:
         return float(np.log(these[kept].reshape(len(kept), -1).sum(axis=1)).var())
 
-    return summed if spread(summed) < spread(weights) - 1e-9 else weights
+    return summed if spread(summed) < spread(weights) / 10 - 1e-9 else weights
 
 
 def _check_clear(found: _Distinct, is_scattered: np.ndarray, remedy: str) -> None:

@@ -32,8 +32,8 @@ def check_paired(**given: Any) -> None:
             raise ValueError(
                 f"The pandas indexes of `{first_name}` and `{name}` disagree. Received: "
                 f"{first.tolist()[row]!r} and {index.tolist()[row]!r} in row {row}. To pair rows "
-                f"by index, pass `{name}.loc[{first_name}.index]`; by position, pass "
-                f"`{name}.to_numpy()`."
+                f"by index, pass the two results of `{first_name}.align({name}, join='inner', "
+                f"axis=0)`; by position, pass `{name}.to_numpy()`."
             )
 
 
@@ -94,11 +94,22 @@ def _named_parts(name: str, parts: Any) -> list[tuple[str, Any]]:
 def _first_disagreement(first: Any, second: Any) -> int | None:
     if (len(first), first.nlevels) != (len(second), second.nlevels):
         return None
-    # Other labels cannot pair the rows: one side was numbered afresh, or lags on purpose.
-    if not (second.isin(first).all() and first.isin(second).all()):
+    shared = np.asarray(second.isin(first))
+    is_complete = shared.all() and first.isin(second).all()
+    if not is_complete and (not shared.any() or _may_be_renumbered(first, second)):
         return None
     moved = np.flatnonzero(first.to_numpy(object) != second.to_numpy(object))
     return int(moved[0]) if len(moved) else None
+
+
+def _may_be_renumbered(*indexes: Any) -> bool:
+    """As `reset_index` leaves one side, also after a split, and as a lag does."""
+    try:
+        first, second = (one.argsort() for one in indexes)
+    except TypeError:  # labels of mixed types
+        return False
+    is_fresh = any(one.equals(one.to_frame().reset_index(drop=True).index) for one in indexes)
+    return is_fresh or np.array_equal(first, second)
 
 
 def _are_numbered(names: Sequence[str]) -> bool:

@@ -65,7 +65,11 @@ def _files(folder: Path) -> list[Path]:
 
 def _outdated(new: Path, target: Path) -> list[Path]:
     stale = (one.relative_to(target) for pattern in _STALE for one in target.glob(pattern))
-    names = dict.fromkeys([*_files(new), *stale])
+    # A linked folder may be another export's too, so the link goes, and not its files.
+    names = dict.fromkeys(
+        name.parent if name.parent.name and (target / name.parent).is_symlink() else name
+        for name in [*_files(new), *stale]
+    )
     return [name for name in names if os.path.lexists(target / name)]
 
 

@@ -31,6 +31,7 @@ TELLING = {
 DISCRETE = {
     "30 flags": lambda rng, n: rng.random((n, 30)) < 0.5,
     "ten ratings": lambda rng, n: rng.integers(5, size=(n, 10)),
+    "six codes": lambda rng, n: rng.permutation(10**6)[:n, None] // 10 ** np.arange(6) % 10,
     "short texts": lambda rng, n: np.char.add("Order ", rng.permutation(n).astype(str)),
 }
 RECURRING = {
@@ -66,6 +67,40 @@ def test_rows_that_recur_by_chance_are_no_copies_even_with_one_label_each(kind, 
     assert np.sum(originals(prints, for_promise=True) != np.arange(5000)) <= 5
     known, new = np.arange(4000), np.arange(4000, 5000)
     assert unseen(prints.take(known), prints.take(new)).mean() > 0.99
+
+
+def ages(rng):
+    age = rng.normal(45, 14, 5000).round()
+    return np.c_[age, age**2], age > 65
+
+
+def calendar(rng):
+    month, hour = rng.integers(12, size=20_000), rng.integers(24, size=20_000)
+    waves = [wave(one) for wave in (np.sin, np.cos) for one in (month, hour)]
+    return np.c_[month, hour, *waves], (hour > 20) & (month < 6)
+
+
+def shops(rng):
+    shop = rng.integers(600, size=10_000)
+    return np.eye(600, dtype=bool)[shop], shop % 10 == 0
+
+
+def symptoms(rng):
+    is_ill = rng.random(8000) < 0.1
+    return rng.random((8000, 60)) < np.where(is_ill, 0.97, 0.03)[:, None], is_ill
+
+
+def catalogue(rng):
+    record = rng.choice(100, 5000, p=(often := 1 / np.arange(1, 101)) / often.sum())
+    return rng.normal(size=(100, 8))[record], record % 7 == 3
+
+
+@pytest.mark.parametrize("draw", [ages, calendar, shops, symptoms, catalogue])
+def test_a_table_whose_labels_follow_a_rule_keeps_its_rows(draw, rng):
+    prints = prints_of(*draw(rng))
+    own = np.arange(len(prints.rows))
+    np.testing.assert_array_equal(originals(prints, for_promise=True), own)
+    assert unseen(prints.take(own[1000:]), prints.take(own[:1000])).all()
 
 
 def test_a_table_of_ratings_that_a_join_doubled(rng):

@@ -111,6 +111,15 @@ def test_a_first_export_deletes_nothing(tmp_path):
     assert [file.read_text() for file in mine] + versions(tmp_path) == ["mine"] * 3 + ["new"] * 3
 
 
+def test_a_folder_that_another_export_shares_is_not_written_to(tmp_path):
+    writer("old")(tmp_path / "1")
+    (tmp_path / "2").mkdir()
+    (tmp_path / "2" / "saved_model.pb").write_text("old")
+    (tmp_path / "2" / "variables").symlink_to(tmp_path / "1" / "variables")
+    _replacing.write_whole(str(tmp_path / "2"), writer("new"))
+    assert versions(tmp_path / "1") + versions(tmp_path / "2") == ["old"] * 4 + ["new"] * 3
+
+
 def test_the_working_folder_and_a_link_stay_usable(tmp_path, monkeypatch):
     writer("old")(tmp_path / "export")
     (tmp_path / "latest").symlink_to("export")
