@@ -152,7 +152,7 @@ def scored_once(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def weights_of_originals(first: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Copies that share out their row's weight give it back. That leaves the weights far more even."""
+    """Copies that share out their row's weight give it back, which makes weights far more even."""
     summed, kept = np.zeros(weights.shape), np.unique(first)
     np.add.at(summed, first, weights)
 
