@@ -14,7 +14,7 @@ from sklearn.preprocessing import normalize
 from sklearn.utils import check_random_state
 
 import keras_eum as eum
-from keras_eum._workflow.folds import split
+from keras_eum._fit.folds import split
 
 LARGE_ROWS = 250_000
 REGULARIZATION, LEARNING_RATE = 10.0, 0.05

@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks import datasets, training
 from benchmarks.harness import Benchmark, Record, distinct, seeds, spread, table, values
-from keras_eum.layers._bins import fitted_bins
+from keras_eum._tables.layers.bins import fitted_bins
 
 STEPS = (1000, 2500, 5000, 10_000, 25_000)
 METHODS = ("cross-entropy", "cross-entropy, our sampler", "ours")

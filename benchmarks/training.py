@@ -15,7 +15,7 @@ from scipy import special
 
 import keras_eum as eum
 from benchmarks.datasets import Split
-from keras_eum.layers._bins import Bins
+from keras_eum._tables.layers.bins import Bins
 
 BATCH_SIZE = 256
 CHECKPOINTS = 10

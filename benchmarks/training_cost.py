@@ -16,7 +16,7 @@ from sklearn.datasets import make_classification
 import keras_eum as eum
 from benchmarks import datasets, timing, training
 from benchmarks.harness import Benchmark, Record, table
-from keras_eum._workflow.networks import layers_in
+from keras_eum._fit.networks import layers_in
 from keras_eum.sklearn import EUMClassifier
 
 Lines = list[list[str]]

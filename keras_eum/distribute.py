@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from keras_eum._backend import require_tensorflow, tf
+from keras_eum._base.backend import require_tensorflow, tf
 
 __all__ = ["multi_worker_strategy"]
 

@@ -7,13 +7,15 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_eum import _arguments, _backend, _keras_private, _weights, utilities
-from keras_eum._backend import Tensor
-from keras_eum._confusion import count
-from keras_eum._gains import select
-from keras_eum._objective import Objective, higher_is_better, serialize, without_context
+from keras_eum import utilities
+from keras_eum._base import arguments, backend, keras_private
+from keras_eum._base.backend import Tensor
+from keras_eum._goal.gains import select
+from keras_eum._goal.objective import Objective, higher_is_better, serialize, without_context
+from keras_eum._rows.confusion import count
 from keras_eum._rows.labelled import Rows, read_rows
-from keras_eum._tasks import Task, activate, check_task
+from keras_eum._rows.tasks import Task, activate, check_task
+from keras_eum._training import withheld_weights
 from keras_eum.utilities._lookup import UtilityLike
 
 __all__ = ["UtilityScore"]
@@ -66,22 +68,22 @@ class UtilityScore(keras.metrics.Metric):
                 f"Received: threshold={threshold}, top_k={top_k}, soft={soft}."
             )
         if threshold is not None:
-            threshold = _arguments.number("threshold", threshold, least=0, most=1)
+            threshold = arguments.number("threshold", threshold, least=0, most=1)
         self.utility = resolved
         self.task = check_task(task)
         self.from_logits = bool(from_logits)
-        self.ignore_class = _arguments.optional_integer("ignore_class", ignore_class)
+        self.ignore_class = arguments.optional_integer("ignore_class", ignore_class)
         self.threshold = threshold
-        self.top_k = _arguments.optional_integer("top_k", top_k, least=1)
+        self.top_k = arguments.optional_integer("top_k", top_k, least=1)
         self.soft = bool(soft)
         self._objective: Objective | None = None
-        _keras_private.set_direction(self, maximize=higher_is_better(resolved))
+        keras_private.set_direction(self, maximize=higher_is_better(resolved))
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         rows = read_rows(
             y_true,
             y_pred,
-            _weights.for_metric() if sample_weight is None else sample_weight,
+            withheld_weights.for_metric() if sample_weight is None else sample_weight,
             task=self.task,
             from_logits=self.from_logits,
             ignore_class=self.ignore_class,
@@ -92,7 +94,7 @@ class UtilityScore(keras.metrics.Metric):
         decisions = self._decide(rows, objective)
         counts = count(rows.labels, decisions, rows.weights, full_matrix=objective.full_matrix)
         batch = ops.cast(ops.where(rows.valid, ops.stack(counts), float("nan")), "float32")
-        (batch,) = _backend.sum_over_replicas([ops.stop_gradient(batch)])
+        (batch,) = backend.sum_over_replicas([ops.stop_gradient(batch)])
         # Knuth's two-sum: `low` keeps what float32 rounds off, for 48 bits in all.
         high, addend = self._high.value + 0, batch + self._low.value
         total = high + addend

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from keras_eum import _arguments
-from keras_eum._backend import to_numpy
-from keras_eum._keras_private import mask_of
-from keras_eum._objective import without_context
-from keras_eum._online.figures import estimate_from
+from keras_eum._base import arguments
+from keras_eum._base.backend import to_numpy
+from keras_eum._base.keras_private import mask_of
+from keras_eum._goal.objective import without_context
+from keras_eum._online.monitoring import estimate_from
 from keras_eum._rows.arrays import as_numeric_array
 from keras_eum._rows.labelled import read_rows
 from keras_eum._rows.pairing import check_paired, column_names, in_column_order
-from keras_eum._tasks import Task, activate, check_task
+from keras_eum._rows.tasks import Task, activate, check_task
 from keras_eum.baselines import OnlineFrankWolfe
 from keras_eum.decisions._label_sweeps import LabelSweeps
 from keras_eum.decisions._problem import Problem
@@ -62,7 +62,7 @@ def utility_curve(
         best = sweeps.shared()
         threshold = float((sweeps.ascend(best) if len(best) == 1 else best)[0])
     else:
-        threshold = _arguments.number("threshold", threshold, least=0, most=1)
+        threshold = arguments.number("threshold", threshold, least=0, most=1)
     grid = np.union1d(np.linspace(0, 1, 401), [threshold])
     counts, ax = tuple(sweeps.counts_at_each(grid)), _axes(ax)
     values = objective.parts[0].value(counts)
@@ -98,7 +98,7 @@ def reliability_diagram(
     Bins have equal width, and bars show 95% intervals. Call it twice on one `ax`, with two
     names, to compare before and after `Calibration`.
     """
-    n_bins = _arguments.integer("n_bins", n_bins, least=1, most=_arguments.MOST_BINS)
+    n_bins = arguments.integer("n_bins", n_bins, least=1, most=arguments.MOST_BINS)
     rows = read_rows(
         y_true,
         probabilities,
@@ -145,7 +145,7 @@ def stream_history(
     """
     risk = _risk_on_each_side(confidence)
     without_context(omma.utility)
-    n_points = _arguments.integer("n_points", n_points, least=1)
+    n_points = arguments.integer("n_points", n_points, least=1)
     check_paired(probabilities=probabilities, y_true=y_true)
     y_true = in_column_order("y_true", y_true, column_names(probabilities))
     p, y = as_numeric_array("probabilities", probabilities), as_numeric_array("y_true", y_true)
@@ -186,7 +186,7 @@ def stream_history(
 
 
 def _risk_on_each_side(confidence: float | None) -> float:
-    return 0.0 if confidence is None else (1 - _arguments.confidence(confidence)) / 2
+    return 0.0 if confidence is None else (1 - arguments.confidence(confidence)) / 2
 
 
 def _draw(ax: Any, places: np.ndarray, values: Any, name: str, limit: Limit | None) -> Any:

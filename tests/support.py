@@ -11,7 +11,7 @@ import pytest
 from scipy import special
 
 import keras_eum as eum
-from keras_eum._backend import tf  # on first use, so that other backends can do without
+from keras_eum._base.backend import tf
 
 ROOT = Path(__file__).parents[1]
 DEVICES = os.environ.get("KERAS_EUM_DEVICES", "CPU")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from keras_eum._backend import Tensor, tf
-from keras_eum._confusion import Counts, row_counts
-from keras_eum._objective import Objective
+from keras_eum._base.backend import Tensor, tf
+from keras_eum._goal.objective import Objective
 from keras_eum._online.policy import Policy, Walk, doubled, scan
-from keras_eum._rows.requests import Batch
+from keras_eum._online.requests import Batch
+from keras_eum._rows.confusion import Counts, row_counts
 
 # Keeps `decay ** rows` within float64 at the shortest half-life.
 MOST_ROWS = 512

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from keras_eum._backend import Tensor, tf, when
-from keras_eum._confusion import Counts, four_cells, mean_weights
-from keras_eum._objective import Objective
+from keras_eum._base.backend import Tensor, tf, when
+from keras_eum._goal.objective import Objective
+from keras_eum._rows.confusion import Counts, four_cells, mean_weights
 
 # Rows that may be flagged beyond the cap, so that the first rows of a stream can be.
 ALLOWANCE = 5.0

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from keras_eum import _confusion
-from keras_eum._backend import Tensor, in_xla, tf
-from keras_eum._confusion import Counts, add
+from keras_eum._base.backend import Tensor, in_xla, tf
 from keras_eum._online.policy import Policy, Walk, doubled, scan
-from keras_eum._rows.requests import Batch
+from keras_eum._online.requests import Batch
+from keras_eum._rows import confusion
+from keras_eum._rows.confusion import Counts, add
 
 # Beyond this, a pass over a block costs more than the loop's overhead that it saves.
 _MOST_BLOCK_CELLS = 320
@@ -29,7 +29,7 @@ def count(policy: Policy, rows: Batch, *entries: Tensor) -> Counts:
     """`entries` are the labels, the decisions and the weights."""
     labels, decisions, weights = entries
     weights = weights if rows.views is None else weights * rows.views
-    return _confusion.count(labels, decisions, weights, full_matrix=policy.objective.full_matrix)
+    return confusion.count(labels, decisions, weights, full_matrix=policy.objective.full_matrix)
 
 
 def by_label(policy: Policy, rows: Batch, values: Tensor) -> Tensor:

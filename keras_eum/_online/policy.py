@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from keras_eum._backend import Tensor, in_xla, tf
-from keras_eum._confusion import Counts, add, row_counts
-from keras_eum._gains import over_views, select
-from keras_eum._objective import Objective
+from keras_eum._base.backend import Tensor, in_xla, tf
+from keras_eum._goal.gains import over_views, select
+from keras_eum._goal.objective import Objective
 from keras_eum._online import caps, steering
+from keras_eum._online.requests import Batch
 from keras_eum._online.state import Layout
-from keras_eum._rows.requests import Batch
-from keras_eum._tasks import shift_logits
+from keras_eum._rows.confusion import Counts, add, row_counts
+from keras_eum._rows.tasks import shift_logits
 
 # Pending probabilities are multiples of this, so that their sums are exact in any order.
 _GRAIN = 2.0**-30

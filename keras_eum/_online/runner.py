@@ -7,7 +7,8 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from keras_eum._backend import (
+from keras_eum._base.assertions import all_hold, require, unraised_checks
+from keras_eum._base.backend import (
     Tensor,
     after,
     compiled,
@@ -17,13 +18,12 @@ from keras_eum._backend import (
     tf,
     when,
 )
-from keras_eum._checks import all_hold, require, unraised_checks
 from keras_eum._online import candidates, step
 from keras_eum._online.policy import Policy
+from keras_eum._online.requests import Batch, Reader, Request, flatten, unflatten
 from keras_eum._online.state import State
 from keras_eum._online.stores import Locked, Named, Passed, Turn
 from keras_eum._online.tracing import Traces, kinds_of, on_all_replicas_rows, specs_of, traced
-from keras_eum._rows.requests import Batch, Reader, Request, flatten, unflatten
 
 # The most entries and rows. XLA compiles for each size, and short requests need a short one.
 _SMALL_CHUNK, _LARGE_CHUNK, _PLAIN_CHUNK = (2**14, 2**10), (2**19, 2**16), (2**18, 2**15)

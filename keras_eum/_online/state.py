@@ -22,12 +22,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_eum._backend import Tensor, after
-from keras_eum._checks import require
-from keras_eum._confusion import stacked_shape
-from keras_eum._ops import constant, ops
+from keras_eum._base.assertions import require
+from keras_eum._base.backend import Tensor, after
+from keras_eum._base.ops import constant, ops
 from keras_eum._rows.arrays import as_numeric_array
-from keras_eum._tasks import TASKS, Task
+from keras_eum._rows.confusion import stacked_shape
+from keras_eum._rows.tasks import TASKS, Task
 
 _VERSIONS = (1, 2)
 _HEADER = (

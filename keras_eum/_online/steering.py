@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_eum._backend import Tensor, gradient, tf
-from keras_eum._confusion import Counts, four_cells, no_empty_cells, to_shares
-from keras_eum._objective import Objective, squared
+from keras_eum._base.backend import Tensor, gradient, tf
+from keras_eum._goal.objective import Objective, squared
 from keras_eum._online import caps
+from keras_eum._rows.confusion import Counts, four_cells, no_empty_cells, to_shares
 
 # Time is counted in a bound's rarer events, such as the misses that a floor on recall allows.
 # An error in the threshold is undone over the first span, and a debt is repaid over the second.

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from keras_eum._backend import Tensor, tf
-from keras_eum._confusion import Counts
-from keras_eum._gains import Line
+from keras_eum._base.backend import Tensor, tf
+from keras_eum._goal.gains import Line
 from keras_eum._online import candidates, dense
 from keras_eum._online.policy import Policy, Walk, countable, doubled
+from keras_eum._online.requests import Batch
 from keras_eum._online.state import State
 from keras_eum._online.steering import Steered
-from keras_eum._rows.requests import Batch
+from keras_eum._rows.confusion import Counts
 
 
 def peek(policy: Policy, state: State, rows: Batch) -> Tensor:

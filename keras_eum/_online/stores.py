@@ -11,7 +11,7 @@ import uuid
 from functools import partial
 from typing import Any, NamedTuple
 
-from keras_eum._backend import Tensor, after, compiled, on_host, tf
+from keras_eum._base.backend import Tensor, after, compiled, on_host, tf
 from keras_eum._online.state import Layout, State
 from keras_eum._online.tracing import Traces
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from keras_eum._backend import Tensor, compiled, tf
-from keras_eum._checks import reason_of
+from keras_eum._base.assertions import reason_of
+from keras_eum._base.backend import Tensor, compiled, tf
 
 Method = Callable[..., dict[str, Tensor]]
 _MOST_GRAPHS = 64

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_eum._backend import Tensor, dtype_of, is_array, to_numpy
+from keras_eum._base.backend import Tensor, dtype_of, is_array, to_numpy
 
 
 def as_tensor(name: str, values: Any) -> Tensor:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from keras_eum._backend import Tensor
-from keras_eum._checks import Check
+from keras_eum._base.assertions import Check
+from keras_eum._base.backend import Tensor
 
 # Smoothing or mixup in half precision leaves a row's sum this far from 1.
 _SUM_ROUNDING = 0.02

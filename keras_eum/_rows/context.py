@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from keras_eum._backend import Tensor, after, dtype_of, is_array
-from keras_eum._checks import require, require_rows
-from keras_eum._ops import ops
+from keras_eum._base.assertions import require, require_rows
+from keras_eum._base.backend import Tensor, after, dtype_of, is_array
+from keras_eum._base.ops import ops
 from keras_eum._rows import checks
 from keras_eum._rows.arrays import as_like
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from keras_eum._backend import tf
+from keras_eum._base.backend import tf
 from keras_eum._rows.arrays import as_array
 
 # A row's entries are dealt into this many parts, so that the cost does not grow with its width.

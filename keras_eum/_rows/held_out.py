@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from keras_eum import _arguments, _keras_private
-from keras_eum._checks import require
+from keras_eum._base import arguments, keras_private
+from keras_eum._base.assertions import require
 from keras_eum._rows import checks
 from keras_eum._rows.arrays import as_host_array, read_groups
 from keras_eum._rows.context import View, read_weights
 from keras_eum._rows.labelled import read_rows
 from keras_eum._rows.outputs import LARGEST_LOGIT
 from keras_eum._rows.pairing import column_names, in_column_order
-from keras_eum._tasks import Task, check_task
+from keras_eum._rows.tasks import Task, check_task
 
 _SMALLEST_FLOAT32 = np.finfo("float32").tiny
 
@@ -54,7 +54,7 @@ def read_validation_rows(
         sample_weight,
         task=check_task(task),
         from_logits=from_logits,
-        ignore_class=_arguments.optional_integer("ignore_class", ignore_class),
+        ignore_class=arguments.optional_integer("ignore_class", ignore_class),
         on_host=True,
         name=name,
         whole_rows=True,
@@ -97,11 +97,11 @@ def read_decided_rows(
         classes = labels.shape[1] if labels.shape[1:] > (1,) else known.max(initial=1) + 1
         name = "y_true" if classes > given.max() else "decisions"
         classes = max(int(classes), int(given.max()) + 1)
-        _arguments.check_class_count(name, len(given), classes)
+        arguments.check_class_count(name, len(given), classes)
         given = given[:, None] == np.arange(classes)
     remedy = "Apply a rule to probabilities first. For class indices, pass task='multiclass'."
     require((given == 0) | (given == 1), given, "`decisions` must be 0 or 1", remedy)
-    mask = _keras_private.mask_of(decisions)
+    mask = keras_private.mask_of(decisions)
     return read_validation_rows(
         labels, given, sample_weight, task, False, ignore_class, groups, "decisions", context, mask
     )

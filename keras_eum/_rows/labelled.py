@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from keras_eum import _keras_private
-from keras_eum._backend import Tensor, after, dtype_of, on_tensorflow, replica_count, tf
-from keras_eum._checks import require
-from keras_eum._ops import constant, ops
+from keras_eum._base import keras_private
+from keras_eum._base.assertions import require
+from keras_eum._base.backend import Tensor, after, dtype_of, on_tensorflow, replica_count, tf
+from keras_eum._base.ops import constant, ops
 from keras_eum._rows import checks
 from keras_eum._rows.arrays import as_host_array, as_like, as_tensor
 from keras_eum._rows.outputs import saturated
 from keras_eum._rows.pairing import check_paired, column_names, in_column_order
-from keras_eum._tasks import Task, column_count, resolve_task
+from keras_eum._rows.tasks import Task, column_count, resolve_task
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def read_rows(
             f"`{name}` is empty. Received: shape {tuple(outputs.shape)}. Pass at least one row."
         )
     outputs = ops.cast(outputs if len(outputs.shape) > 1 else outputs[:, None], dtype)
-    weights = {"sample_weight": sample_weight, "the Keras mask": _keras_private.mask_of(y_pred)}
+    weights = {"sample_weight": sample_weight, "the Keras mask": keras_private.mask_of(y_pred)}
     rows = read_labels(y_true, outputs, weights | (factors or {}), task, ignore_class, name)
     # Padding may hold anything, and NaN times a zero weight is still NaN.
     counted = ops.any(rows.weights > 0, axis=-1, keepdims=True) if whole_rows else rows.weights > 0

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from keras_eum._backend import Tensor
-from keras_eum._checks import require_rows
-from keras_eum._ops import ops
+from keras_eum._base.assertions import require_rows
+from keras_eum._base.backend import Tensor
+from keras_eum._base.ops import ops
 from keras_eum._rows import checks
 from keras_eum._rows.arrays import as_tensor
-from keras_eum._tasks import Task, activate, column_count
+from keras_eum._rows.tasks import Task, activate, column_count
 
 # What an infinite logit, as of a probability of exactly 0 or 1, is read as.
 LARGEST_LOGIT = 2.0**100

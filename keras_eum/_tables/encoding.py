@@ -10,10 +10,10 @@ import keras
 import numpy as np
 from scipy import sparse
 
-from keras_eum._backend import tf, to_numpy
+from keras_eum._base.backend import tf, to_numpy
 from keras_eum._rows.arrays import dense
-from keras_eum.layers._columns import Columns
-from keras_eum.layers._standardize import Standardize
+from keras_eum._tables.layers.columns import Columns
+from keras_eum._tables.layers.standardize import Standardize
 
 _PART_ENTRIES = 2**22
 _WIDEST_DENSE_TABLE = 256

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_eum._backend import tf
-from keras_eum._warn import warn
-from keras_eum.data._tables import has_text_columns
-from keras_eum.layers._columns import ISO_DATE, Columns, day_numbers, plain, spaced
+from keras_eum._base.backend import tf
+from keras_eum._base.warn import warn
+from keras_eum._tables.layers.columns import ISO_DATE, Columns, day_numbers, plain, spaced
+from keras_eum.data._lookup import has_text_columns
 
 # For each column: "number", "code", "date" or "text"; and a date's time zone.
 Kinds = dict[str, tuple[str, Any]]

@@ -10,11 +10,11 @@ import numpy as np
 from keras import ops
 from scipy import sparse
 
-from keras_eum._backend import to_numpy
+from keras_eum._base.backend import to_numpy
+from keras_eum._fit.networks import Chain
 from keras_eum._rows.arrays import as_numeric_array
 from keras_eum._tables import encoding, frames
-from keras_eum._workflow.networks import Chain
-from keras_eum.layers._standardize import Standardize
+from keras_eum._tables.layers.standardize import Standardize
 
 
 @keras.saving.register_keras_serializable(package="keras_eum")

@@ -6,12 +6,12 @@ from typing import Any
 
 import keras
 
-from keras_eum._backend import Tensor
-from keras_eum._confusion import Counts
-from keras_eum._gains import Line, tie_tolerant
-from keras_eum._objective import Objective
-from keras_eum._ops import ops
-from keras_eum._tasks import Task, resolve_task
+from keras_eum._base.backend import Tensor
+from keras_eum._base.ops import ops
+from keras_eum._goal.gains import Line, tie_tolerant
+from keras_eum._goal.objective import Objective
+from keras_eum._rows.confusion import Counts
+from keras_eum._rows.tasks import Task, resolve_task
 from keras_eum.layers import OMMA, DecisionRule
 from keras_eum.utilities import FBeta, Utility
 from keras_eum.utilities._lookup import UtilityLike

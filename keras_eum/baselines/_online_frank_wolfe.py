@@ -10,13 +10,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_eum._backend import Tensor, tf
-from keras_eum._confusion import Counts, count
-from keras_eum._objective import Objective
-from keras_eum._rows import requests
+from keras_eum._base.backend import Tensor, tf
+from keras_eum._goal.objective import Objective
+from keras_eum._goal.trade_offs import warn_if_gamed
+from keras_eum._online import requests
 from keras_eum._rows.arrays import as_numeric_array, as_tensor
-from keras_eum._tasks import Task, column_count
-from keras_eum._trade_offs import warn_if_gamed
+from keras_eum._rows.confusion import Counts, count
+from keras_eum._rows.tasks import Task, column_count
 from keras_eum.decisions._frank_wolfe import mixed_rule, plain_line, solve
 from keras_eum.layers import DecisionRule
 from keras_eum.layers._streaming import StreamingLayer

@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from keras_eum import _arguments
-from keras_eum._backend import Tensor, tf
-from keras_eum._checks import require
+from keras_eum._base import arguments
+from keras_eum._base.assertions import require
+from keras_eum._base.backend import Tensor, tf
 from keras_eum._rows import checks
 from keras_eum._rows.arrays import as_numeric_array
 from keras_eum._rows.pairing import check_paired, column_names, in_column_order
-from keras_eum._tasks import Task, check_task
+from keras_eum._rows.tasks import Task, check_task
 from keras_eum.data._epochs import epochs, shared_seed
-from keras_eum.data._plans import ClassPlan, LabelPlan
+from keras_eum.data._lookup import is_large, lookup, uncopied
+from keras_eum.data._quotas import ClassPlan, LabelPlan
 from keras_eum.data._strata import has_heads, head_of, read_strata
-from keras_eum.data._tables import is_large, lookup, uncopied
 
 _sources: weakref.WeakKeyDictionary[Any, tuple[Callable[[], Any], Any]] = (
     weakref.WeakKeyDictionary()
@@ -74,10 +74,10 @@ def stratified_batches(
         raise TypeError(
             "`x` is a tf.data.Dataset, which has no row numbers. Use `stratified_stream`."
         )
-    batch_size = _arguments.integer(
-        "batch_size", batch_size, least=1, most=_arguments.MOST_BATCH_ROWS
+    batch_size = arguments.integer(
+        "batch_size", batch_size, least=1, most=arguments.MOST_BATCH_ROWS
     )
-    balance = _arguments.number("balance", balance, least=0, most=1)
+    balance = arguments.number("balance", balance, least=0, most=1)
     seed, source = shared_seed(seed, input_context), (_loosely_held(x), y)
     check_paired(x=x, y=y, sample_weight=sample_weight)
     sample_weight = in_column_order("sample_weight", sample_weight, column_names(y))

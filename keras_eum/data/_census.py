@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from keras_eum._arguments import MOST_CLASSES
-from keras_eum._backend import Tensor, tf
+from keras_eum._base.arguments import MOST_CLASSES
+from keras_eum._base.backend import Tensor, tf
 from keras_eum._rows.arrays import as_numeric_array
-from keras_eum._tasks import Task
+from keras_eum._rows.tasks import Task
 from keras_eum.data._strata import head_of, is_multilabel, read_strata
 
 _TOLERANCE = 0.1

@@ -9,14 +9,14 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from keras_eum import _arguments
-from keras_eum._backend import Tensor, tf
+from keras_eum._base import arguments
+from keras_eum._base.backend import Tensor, tf
 
 
 def shared_seed(seed: int | None, input_context: Any) -> int:
     """The given seed, or a fresh one; among several workers, one that all arrive at."""
     if seed is not None:
-        return _arguments.integer("seed", seed, least=0)
+        return arguments.integer("seed", seed, least=0)
     cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
     pipelines = 1 if input_context is None else input_context.num_input_pipelines
     if pipelines > 1 or sum(len(hosts) for hosts in cluster.values()) > 1:

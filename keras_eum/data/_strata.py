@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from keras_eum._backend import Tensor, after, tf
-from keras_eum._checks import Check, assertion, require
+from keras_eum._base.assertions import Check, assertion, require
+from keras_eum._base.backend import Tensor, after, tf
 from keras_eum._rows import checks
-from keras_eum._tasks import Task, resolve_task
+from keras_eum._rows.tasks import Task, resolve_task
 
 _REMEDY = (
     "Encode the labels that way; soft ones in one column need task='binary'. Drop rows without "

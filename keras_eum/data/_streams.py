@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from keras_eum import _arguments
-from keras_eum._backend import Tensor, after, tf
-from keras_eum._checks import assertion
-from keras_eum._tasks import Task, check_task
+from keras_eum._base import arguments
+from keras_eum._base.assertions import assertion
+from keras_eum._base.backend import Tensor, after, tf
+from keras_eum._rows.tasks import Task, check_task
 from keras_eum.data._census import Census
 from keras_eum.data._epochs import epochs, shared_seed
-from keras_eum.data._plans import Quotas, label_rates, step_chunks, uniform
+from keras_eum.data._quotas import Quotas, label_rates, step_chunks, uniform
 from keras_eum.data._strata import head_of, strata_in_graph
 
 _READ_AHEAD = 256
@@ -63,11 +63,11 @@ def stratified_stream(
         input_context: As in `stratified_batches`.
         stratify_by: As in `stratified_batches`.
     """
-    batch_size = _arguments.integer(
-        "batch_size", batch_size, least=1, most=_arguments.MOST_BATCH_ROWS
+    batch_size = arguments.integer(
+        "batch_size", batch_size, least=1, most=arguments.MOST_BATCH_ROWS
     )
-    balance = _arguments.number("balance", balance, least=0, most=1)
-    buffer_size = _arguments.integer("buffer_size", buffer_size, least=1)
+    balance = arguments.number("balance", balance, least=0, most=1)
+    buffer_size = arguments.integer("buffer_size", buffer_size, least=1)
     seed = shared_seed(seed, input_context)
     census = Census(dataset, check_task(task), stratify_by)
     counts = census.counts(class_counts)

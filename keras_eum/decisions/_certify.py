@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_eum import _arguments
-from keras_eum._evidence import Estimate, Rate
-from keras_eum._figures import Quantity
-from keras_eum._objective import Objective
+from keras_eum._base import arguments
+from keras_eum._goal.objective import Objective
 from keras_eum._rows.copies import scored_once
-from keras_eum._samples import Sample
+from keras_eum._statistics.figures import Quantity
+from keras_eum._statistics.intervals import Estimate, Rate
+from keras_eum._statistics.samples import Sample
 from keras_eum.decisions._choice import best_rule
 from keras_eum.decisions._frank_wolfe import mixture_rule
 from keras_eum.decisions._label_sweeps import LabelSweeps
@@ -58,10 +58,10 @@ def confidence_for(utility: Utility, confidence: Any) -> float | None:
     """None where nothing is to be certified. The default suits any goal, other values do not."""
     if confidence is None:
         return None
-    confidence = _arguments.confidence(confidence)
+    confidence = arguments.confidence(confidence)
     if isinstance(utility, Constrained):
         return confidence
-    if confidence != _arguments.CONFIDENCE:
+    if confidence != arguments.CONFIDENCE:
         raise ValueError(
             f"confidence={confidence} makes bounds hold, but utility={utility.name!r} "
             "has none. Pass a `Constrained` utility, or get an interval from `report`."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from keras_eum._gains import select
+from keras_eum._goal.gains import select
 from keras_eum.decisions._frank_wolfe import mixture_rule
 from keras_eum.decisions._problem import Problem
 from keras_eum.decisions._tuner import Tuner

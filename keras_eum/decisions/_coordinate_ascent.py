@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from keras_eum import _arguments, _keras_private, utilities
-from keras_eum._backend import to_numpy
-from keras_eum._confusion import Counts, add, count, no_empty_cells, row_counts, to_shares
-from keras_eum._gains import select
-from keras_eum._objective import Objective
+from keras_eum import utilities
+from keras_eum._base import arguments, keras_private
+from keras_eum._base.backend import to_numpy
+from keras_eum._goal.gains import select
+from keras_eum._goal.objective import Objective
+from keras_eum._goal.trade_offs import warn_if_gamed
 from keras_eum._rows.arrays import as_tensor
+from keras_eum._rows.confusion import Counts, add, count, no_empty_cells, row_counts, to_shares
 from keras_eum._rows.outputs import read_probabilities
-from keras_eum._tasks import Task, check_task, column_count, resolve_task
-from keras_eum._trade_offs import warn_if_gamed
+from keras_eum._rows.tasks import Task, check_task, column_count, resolve_task
 from keras_eum.decisions._exchanges import Exchanges, changes_of
 from keras_eum.decisions._frank_wolfe import plain_line
 from keras_eum.decisions._label_sweeps import LabelSweeps
@@ -58,13 +59,13 @@ def block_coordinate_ascent(
     """
     given = as_tensor("probabilities", probabilities)
     shape = tuple(given.shape)
-    mask, columns = _keras_private.mask_of(probabilities), column_count("probabilities", shape)
+    mask, columns = keras_private.mask_of(probabilities), column_count("probabilities", shape)
     task = resolve_task(check_task(task), columns)
     rows = to_numpy(given).reshape(-1, columns)
     counted = np.ones(len(rows), bool) if mask is None else to_numpy(mask).ravel()
     p, _ = read_probabilities("probabilities", rows[counted], task, None, from_logits=from_logits)
     p = to_numpy(p).astype("float64")
-    top_k = _arguments.optional_integer("top_k", top_k, least=1)
+    top_k = arguments.optional_integer("top_k", top_k, least=1)
     objective = Objective(utilities.get(utility), task, p.shape[1], top_k)
     if p.shape[0] == 0:
         raise ValueError(

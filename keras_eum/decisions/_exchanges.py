@@ -9,8 +9,8 @@ import math
 
 import numpy as np
 
-from keras_eum._confusion import count
-from keras_eum._objective import Objective
+from keras_eum._goal.objective import Objective
+from keras_eum._rows.confusion import count
 from keras_eum.decisions import _search
 
 _MOST_MOVES = 96

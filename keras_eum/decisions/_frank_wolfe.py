@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from keras_eum._confusion import Counts, add, count, to_shares
-from keras_eum._gains import Line, select
-from keras_eum._objective import Objective
+from keras_eum._goal.gains import Line, select
+from keras_eum._goal.objective import Objective
+from keras_eum._rows.confusion import Counts, add, count, to_shares
 from keras_eum.decisions._offset_sweeps import OffsetSweeps
 from keras_eum.decisions._problem import Problem
 from keras_eum.decisions._tuner import Tuner

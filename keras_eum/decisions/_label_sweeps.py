@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from keras_eum._objective import Objective
+from keras_eum._goal.objective import Objective
 from keras_eum._rows.held_out import finite_range
 from keras_eum._rows.outputs import LARGEST_LOGIT
 from keras_eum.decisions import _search

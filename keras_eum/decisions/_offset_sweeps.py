@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_eum._gains import select
+from keras_eum._goal.gains import select
 from keras_eum.decisions import _search
 from keras_eum.decisions._problem import Problem
 

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_eum import _arguments, utilities
-from keras_eum._backend import to_numpy
-from keras_eum._confusion import Counts, count
-from keras_eum._objective import Objective, views_of
+from keras_eum import utilities
+from keras_eum._base import arguments
+from keras_eum._base.backend import to_numpy
+from keras_eum._goal.objective import Objective, views_of
+from keras_eum._rows.confusion import Counts, count
 from keras_eum._rows.held_out import read_validation_rows
-from keras_eum._samples import Sample
-from keras_eum._tasks import Task, activate
+from keras_eum._rows.tasks import Task, activate
+from keras_eum._statistics.samples import Sample
 from keras_eum.layers import DecisionRule
 from keras_eum.utilities._lookup import UtilityLike
 
@@ -51,7 +52,7 @@ class Problem:
         self.rows, self._units, self._context = rows, rows.units, rows.context
         # Whether someone has said which rows belong together.
         self.has_units = groups is not None or len(rows.units) > np.shape(probabilities)[0]
-        self.top_k = _arguments.optional_integer("top_k", top_k, least=1)
+        self.top_k = arguments.optional_integer("top_k", top_k, least=1)
         columns = rows.labels.shape[1]
         self.objective = Objective(goal, rows.task, columns, self.top_k, views)
         self.views: Any = rows.in_views(views)

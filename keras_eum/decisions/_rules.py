@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from keras_eum import _arguments, utilities
-from keras_eum._objective import views_of
+from keras_eum import utilities
+from keras_eum._base import arguments
+from keras_eum._goal.objective import views_of
+from keras_eum._goal.trade_offs import warn_if_gamed
 from keras_eum._rows import usable
 from keras_eum._rows.context import names_in, picked
 from keras_eum._rows.pairing import check_paired
-from keras_eum._tasks import Task
-from keras_eum._trade_offs import warn_if_gamed
+from keras_eum._rows.tasks import Task
 from keras_eum.decisions._certify import certified_rule, confidence_for
 from keras_eum.decisions._frank_wolfe import mixture_rule
 from keras_eum.decisions._problem import Problem
@@ -31,7 +32,7 @@ def tune_thresholds(
     sample_weight: Any = None,
     ignore_class: int | None = None,
     from_logits: bool = False,
-    confidence: float | None = _arguments.CONFIDENCE,
+    confidence: float | None = arguments.CONFIDENCE,
     groups: Any = None,
     context: Any = None,
 ) -> DecisionRule:
@@ -67,7 +68,7 @@ def tune_thresholds(
         context: For a `Weighted` utility: a dict or DataFrame with each row's weights by name. The
             rule then takes a dict of those and `"probabilities"`, which amounts need calibrated.
     """
-    shrinkage = _arguments.number("shrinkage", shrinkage, least=0)
+    shrinkage = arguments.number("shrinkage", shrinkage, least=0)
     context = picked("context", context, names_in(views_of(utilities.get(utility))))
     check_paired(y_true=y_true, probabilities=probabilities, groups=groups, context=context)
     given = y_true, probabilities, task, sample_weight, from_logits

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from keras_eum._gains import Line
-from keras_eum._objective import Objective
+from keras_eum._goal.gains import Line
+from keras_eum._goal.objective import Objective
 from keras_eum._rows.held_out import finite_range
 from keras_eum.decisions._label_sweeps import LabelSweeps
 from keras_eum.decisions._offset_sweeps import OffsetSweeps

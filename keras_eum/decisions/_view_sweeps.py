@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from keras_eum._confusion import Counts, add
+from keras_eum._rows.confusion import Counts, add
 from keras_eum.decisions import _search
 from keras_eum.decisions._label_sweeps import ProbabilityScale, cuts_of
 from keras_eum.decisions._problem import Problem

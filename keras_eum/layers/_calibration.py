@@ -8,13 +8,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_eum._backend import Tensor, eagerly, is_concrete, to_numpy
-from keras_eum._checks import require
-from keras_eum._keras_private import is_inferring_shapes
+from keras_eum._base.assertions import require
+from keras_eum._base.backend import Tensor, eagerly, is_concrete, to_numpy
+from keras_eum._base.keras_private import is_inferring_shapes
 from keras_eum._rows import usable
 from keras_eum._rows.held_out import finite_range, read_validation_rows
 from keras_eum._rows.outputs import LARGEST_LOGIT, read_outputs
-from keras_eum._tasks import Task, activate, check_task, column_count, resolve_task
+from keras_eum._rows.tasks import Task, activate, check_task, column_count, resolve_task
 from keras_eum.layers import _calibration_fits
 
 # The weight `tails` is a softening, then the lowest and the highest logit. These change nothing,

@@ -9,8 +9,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_eum._backend import Tensor
-from keras_eum._checks import require_rows
+from keras_eum._base.assertions import require_rows
+from keras_eum._base.backend import Tensor
 from keras_eum.layers._recording import is_recording
 
 

@@ -9,24 +9,24 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_eum import _arguments
-from keras_eum._backend import Tensor, tf
-from keras_eum._confusion import Counts
-from keras_eum._figures import Report
-from keras_eum._gains import Line
-from keras_eum._keras_private import HostVariable, is_inferring_shapes, mask_of
-from keras_eum._objective import Objective, views_of
-from keras_eum._online import caps, figures, handover, step
+from keras_eum._base import arguments
+from keras_eum._base.backend import Tensor, tf
+from keras_eum._base.keras_private import HostVariable, is_inferring_shapes, mask_of
+from keras_eum._base.warn import warn
+from keras_eum._goal.gains import Line
+from keras_eum._goal.objective import Objective, views_of
+from keras_eum._goal.trade_offs import warn_if_gamed
+from keras_eum._online import caps, handover, monitoring, step
 from keras_eum._online.policy import Policy
+from keras_eum._online.requests import Reader, Request, from_arguments
 from keras_eum._online.runner import Runner
 from keras_eum._online.state import Layout, State
 from keras_eum._online.steering import Steered
 from keras_eum._online.stores import Locked, Passed
+from keras_eum._rows.confusion import Counts
 from keras_eum._rows.context import names_in, picked
-from keras_eum._rows.requests import Reader, Request, from_arguments
-from keras_eum._tasks import Task, column_count, resolve_task
-from keras_eum._trade_offs import warn_if_gamed
-from keras_eum._warn import warn
+from keras_eum._rows.tasks import Task, column_count, resolve_task
+from keras_eum._statistics.figures import Report
 from keras_eum.layers._recording import Call, is_recording, needs_decisions, recorded
 from keras_eum.layers._rule import DecisionRule, break_even, make_rule, thresholds_for
 from keras_eum.layers._streaming import StreamingLayer
@@ -104,16 +104,14 @@ class OMMA(StreamingLayer):
     ) -> None:
         super().__init__(utility, task, top_k, from_logits, ignore_class, smoothing, **kwargs)
         self.stateful = bool(stateful)
-        self.num_labels = _arguments.optional_integer(
-            "num_labels", num_labels, least=1, most=_arguments.MOST_LABELS
+        self.num_labels = arguments.optional_integer(
+            "num_labels", num_labels, least=1, most=arguments.MOST_LABELS
         )
         self.half_life = (
-            None if half_life is None else _arguments.number("half_life", half_life, least=1)
+            None if half_life is None else arguments.number("half_life", half_life, least=1)
         )
-        self.correction_rate = _arguments.number(
-            "correction_rate", correction_rate, least=0, most=1
-        )
-        self.recent_rows = _arguments.optional_integer("recent_rows", recent_rows, least=2)
+        self.correction_rate = arguments.number("correction_rate", correction_rate, least=0, most=1)
+        self.recent_rows = arguments.optional_integer("recent_rows", recent_rows, least=2)
         self._context_names = tuple(names_in(views_of(self.utility)))
         self.supports_masking = True
         # XLA can neither hold the lock, nor read the host's state from a GPU.
@@ -249,7 +247,7 @@ class OMMA(StreamingLayer):
         labels more or less often than the others, all but that share and precision is unknown.
         """
         runner = self._running()
-        found = figures.of_state(runner.policy, runner.state(), _arguments.confidence(confidence))
+        found = monitoring.of_state(runner.policy, runner.state(), arguments.confidence(confidence))
         unknown = any(
             isinstance(one, dict) and np.isnan(one.get("value", 0)) for one in found.values()
         )
@@ -286,7 +284,7 @@ class OMMA(StreamingLayer):
         """
         store = self._running().store
         before = store.layout.outputs
-        after = _arguments.optional_integer("num_labels", num_labels, least=before) or before
+        after = arguments.optional_integer("num_labels", num_labels, least=before) or before
         if after > before and store.layout.task == "binary":
             raise ValueError(
                 f"A binary task cannot gain labels. Received: num_labels={after}. Make a new OMMA."

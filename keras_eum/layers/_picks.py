@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 from keras import ops
 
-from keras_eum._backend import Tensor
+from keras_eum._base.backend import Tensor
 
 _WANTED_TURNS = 256  # over the spread of the rows
 _STEADY_TURNS = 4096  # over their size, so that rounding moves the wheel by under a thousandth

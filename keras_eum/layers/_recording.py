@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from keras_eum._backend import Tensor
+from keras_eum._base.backend import Tensor
 
 
 class Call(NamedTuple):

@@ -10,12 +10,12 @@ import numpy as np
 from keras import ops
 from scipy import special
 
-from keras_eum._backend import Tensor, to_numpy
-from keras_eum._gains import Line, budget_of, over_views, select
-from keras_eum._objective import views_of
+from keras_eum._base.backend import Tensor, to_numpy
+from keras_eum._goal.gains import Line, budget_of, over_views, select
+from keras_eum._goal.objective import views_of
 from keras_eum._rows.context import View, names_in, picked, read_weights
 from keras_eum._rows.outputs import read_outputs, read_probabilities
-from keras_eum._tasks import Task, shift_logits
+from keras_eum._rows.tasks import Task, shift_logits
 from keras_eum.layers import _picks
 from keras_eum.layers._recording import Call, recorded
 

@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 import keras
 import numpy as np
 
-from keras_eum import _arguments, _backend, utilities
-from keras_eum._confusion import Counts
-from keras_eum._objective import Objective, serialize
-from keras_eum._tasks import Task, check_task, resolve_task
+from keras_eum import utilities
+from keras_eum._base import arguments, backend
+from keras_eum._goal.objective import Objective, serialize
+from keras_eum._rows.confusion import Counts
+from keras_eum._rows.tasks import Task, check_task, resolve_task
 from keras_eum.utilities._lookup import UtilityLike
 
 
@@ -29,13 +30,13 @@ class StreamingLayer(keras.layers.Layer):
         smoothing: float,
         **kwargs: Any,
     ) -> None:
-        _backend.require_tensorflow(type(self).__name__)
+        backend.require_tensorflow(type(self).__name__)
         super().__init__(**{**kwargs, "dtype": "float32", "autocast": False})
         self.utility, self.task = utilities.get(utility), check_task(task)
-        self.top_k = _arguments.optional_integer("top_k", top_k, least=1)
+        self.top_k = arguments.optional_integer("top_k", top_k, least=1)
         self.from_logits = bool(from_logits)
-        self.ignore_class = _arguments.optional_integer("ignore_class", ignore_class)
-        self.smoothing = _arguments.number("smoothing", smoothing, above=0)
+        self.ignore_class = arguments.optional_integer("ignore_class", ignore_class)
+        self.smoothing = arguments.number("smoothing", smoothing, above=0)
 
     def running_utility(self) -> float:
         """The utility of the rows whose labels have arrived."""

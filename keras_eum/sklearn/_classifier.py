@@ -18,23 +18,23 @@ from sklearn.utils.validation import (
     validate_data,
 )
 
-from keras_eum import _arguments, utilities
-from keras_eum._backend import on_tensorflow, to_numpy
-from keras_eum._keras_private import seeded_layers
-from keras_eum._objective import Objective
-from keras_eum._predicting import Batches
+from keras_eum import utilities
+from keras_eum._base import arguments
+from keras_eum._base.backend import on_tensorflow, to_numpy
+from keras_eum._base.keras_private import seeded_layers
+from keras_eum._fit import networks, plans
+from keras_eum._fit.finishing import check_certifiable, finished
+from keras_eum._fit.members import Recipe, train_all
+from keras_eum._fit.predicting import Batches
+from keras_eum._goal.objective import Objective
 from keras_eum._rows.arrays import dense
 from keras_eum._rows.pairing import check_paired, column_names, in_column_order
-from keras_eum._tables import encoding, frames
+from keras_eum._rows.tasks import Task
+from keras_eum._tables import default_network, encoding, fold_encoders, frames
 from keras_eum._tables.model import TableModel, check_complete, fills_gaps
-from keras_eum._tasks import Task
-from keras_eum._workflow import networks, plans
-from keras_eum._workflow.finishing import check_certifiable, finished
-from keras_eum._workflow.members import Recipe, train_all
 from keras_eum.data._batches import counted_rows
 from keras_eum.layers._gap_check import GapCheck
 from keras_eum.layers._rule import margins
-from keras_eum.sklearn import _members, _network
 from keras_eum.sklearn._scoring import (
     check_labels,
     numbered,
@@ -232,7 +232,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         return x
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> None:
-        _arguments.integer("hidden_units", self.hidden_units, least=1, most=_arguments.MOST_UNITS)
+        arguments.integer("hidden_units", self.hidden_units, least=1, most=arguments.MOST_UNITS)
         if isinstance(self.model, keras.layers.Layer) or not (
             self.model is None or callable(self.model)
         ):
@@ -281,21 +281,21 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         """The network from the raw rows, what each member gave, and whether those are logits."""
         each: list[encoding.Encoders] = [[] for _ in plan.folds]
         if self.model is None or self._kinds:
-            each = _members.fitted_encoders(table, kinds, plan)
+            each = fold_encoders.fitted_encoders(table, kinds, plan)
         trains, columns = [train for train, _ in plan.folds], objective.num_labels
         some = encoding.rows_of(table, trains[0].rows[:_PROBED_ROWS])
         probe = dense(encoding.encoded(each[0], some)).astype("float32")
         if self.model is None:
-            build = _network.builder(table, each, trains, columns, self.hidden_units)
+            build = default_network.builder(table, each, trains, columns, self.hidden_units)
         else:
-            build = partial(_members.own_network, self.model, probe.shape[1], columns)
+            build = partial(fold_encoders.own_network, self.model, probe.shape[1], columns)
         members: list[keras.Model] = []
         for _ in each:
             members.append(networks.new_network(build, members, probe))
         logits = self.model is None or self.from_logits
         if logits is None:
             logits = networks.gives_logits(members[0], members[0](probe, training=False))
-        folds = _members.encoded_folds(table, each, plan)
+        folds = fold_encoders.encoded_folds(table, each, plan)
         trained = train_all(members, folds, probe, objective, logits, recipe, rng)
         inputs = [keras.Input(probe.shape[1:]) for _ in members]
         mean = networks.averaged(members, inputs, objective.task, logits)
@@ -337,7 +337,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
                     f"`y` has only one class, {self.classes_.tolist()}. Pass at least two."
                 )
             task = "binary" if len(self.classes_) == 2 else "multiclass"
-            _arguments.check_class_count("y", len(y), len(self.classes_))
+            arguments.check_class_count("y", len(y), len(self.classes_))
         positive = None
         if task == "binary":
             positive = positive_class(self.utility, self.classes_, self.pos_label)
@@ -347,7 +347,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError(
                 f"pos_label={self.pos_label!r} needs two classes, but `y` is {task}. Drop it."
             )
-        top_k = _arguments.optional_integer("top_k", self.top_k, least=1)
+        top_k = arguments.optional_integer("top_k", self.top_k, least=1)
         if top_k and task != "multilabel":
             raise ValueError(
                 f"top_k={top_k} needs multi-label targets, but `y` is {task}. Drop it."

@@ -9,13 +9,14 @@ from sklearn import metrics
 from sklearn.utils.multiclass import type_of_target, unique_labels
 from sklearn.utils.validation import column_or_1d
 
-from keras_eum import _arguments, utilities
-from keras_eum._confusion import count
-from keras_eum._objective import Objective, needs_matrix, with_numbered_labels, without_context
+from keras_eum import utilities
+from keras_eum._base import arguments
+from keras_eum._goal.objective import Objective, needs_matrix, with_numbered_labels, without_context
 from keras_eum._rows.arrays import as_array, check_no_gap
+from keras_eum._rows.confusion import count
 from keras_eum._rows.labelled import read_rows
 from keras_eum._rows.pairing import check_paired, in_column_order
-from keras_eum._tasks import Task
+from keras_eum._rows.tasks import Task
 from keras_eum.utilities import Utility
 from keras_eum.utilities._lookup import UtilityLike
 
@@ -127,7 +128,7 @@ def utility_score(
 
 
 def class_flags(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    _arguments.check_class_count("y", len(y), len(classes))
+    arguments.check_class_count("y", len(y), len(classes))
     flags = y[:, None] == classes
     if not (known := flags.any(axis=1)).all():
         raise ValueError(

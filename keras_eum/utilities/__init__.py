@@ -4,7 +4,7 @@ Wherever one is taken, pass a string such as `"f1_macro"`, a `Utility`, or a fun
 a `Confusion`.
 """
 
-from keras_eum._confusion import Confusion
+from keras_eum._rows.confusion import Confusion
 from keras_eum.utilities._averaged import FBeta
 from keras_eum.utilities._base import Utility
 from keras_eum.utilities._constrained import Constrained

@@ -7,11 +7,11 @@ from typing import Any
 
 import keras
 
-from keras_eum import _arguments
-from keras_eum._backend import Tensor
-from keras_eum._confusion import Confusion, occurs, to_confusion
-from keras_eum._ops import ops
-from keras_eum._tasks import Task
+from keras_eum._base import arguments
+from keras_eum._base.backend import Tensor
+from keras_eum._base.ops import ops
+from keras_eum._rows.confusion import Confusion, occurs, to_confusion
+from keras_eum._rows.tasks import Task
 from keras_eum.utilities import _formulas
 from keras_eum.utilities._base import Utility
 
@@ -75,11 +75,11 @@ class FBeta(Averaged):
     """
 
     def __init__(self, beta: float = 1.0, average: str | None = "binary") -> None:
-        self.beta = _arguments.number("beta", beta, above=0)
+        self.beta = arguments.number("beta", beta, above=0)
         super().__init__(
             f"f{self.beta:g}".replace(".", "_"),
             partial(_formulas.f_beta, beta=self.beta),
-            _arguments.one_of("average", average or "binary", AVERAGES),
+            arguments.one_of("average", average or "binary", AVERAGES),
             as_sklearn=True,
         )
 

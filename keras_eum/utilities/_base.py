@@ -10,10 +10,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_eum._backend import Tensor, dtype_of, eagerly, taking_arrays
-from keras_eum._confusion import Confusion, Counts, MatrixNotBuilt, to_confusion, to_counts
-from keras_eum._tasks import Task
-from keras_eum._warn import warn
+from keras_eum._base.backend import Tensor, dtype_of, eagerly, taking_arrays
+from keras_eum._base.warn import warn
+from keras_eum._rows.confusion import Confusion, Counts, MatrixNotBuilt, to_confusion, to_counts
+from keras_eum._rows.tasks import Task
 
 
 class Utility:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_eum import _arguments
-from keras_eum._backend import Tensor, dtype_of
-from keras_eum._confusion import Confusion, Counts, to_confusion, to_counts
-from keras_eum._ops import constant, ops
-from keras_eum._tasks import Task
+from keras_eum._base import arguments
+from keras_eum._base.backend import Tensor, dtype_of
+from keras_eum._base.ops import constant, ops
+from keras_eum._rows.confusion import Confusion, Counts, to_confusion, to_counts
+from keras_eum._rows.tasks import Task
 from keras_eum.utilities._base import Utility
 from keras_eum.utilities._lookup import UtilityLike, get
 
@@ -194,6 +194,6 @@ def _limits(name: str, bounds: Any) -> list[Limit]:
         if isinstance(utility, Constrained):
             raise ValueError(f"`{name}` cannot bound {utility.name!r}. List its own bounds.")
         most = None if utility._lowest is None else 1.0
-        bound = _arguments.number(name, bound, least=utility._lowest, most=most)
+        bound = arguments.number(name, bound, least=utility._lowest, most=most)
         limits.append(Limit(utility, bound, name == "at_least"))
     return limits

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from keras_eum._backend import Tensor
-from keras_eum._confusion import Confusion, occurs, ratio, to_confusion
-from keras_eum._ops import ops
+from keras_eum._base.backend import Tensor
+from keras_eum._base.ops import ops
+from keras_eum._rows.confusion import Confusion, occurs, ratio, to_confusion
 
 Formula = Callable[[Confusion], Tensor]
 # Of class recalls and a 0/1 mark of the classes that occur, along the last axis.

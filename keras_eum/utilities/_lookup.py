@@ -10,9 +10,9 @@ from typing import Any
 
 import keras
 
-from keras_eum._backend import Tensor
-from keras_eum._confusion import Confusion
-from keras_eum._tasks import Task
+from keras_eum._base.backend import Tensor
+from keras_eum._rows.confusion import Confusion
+from keras_eum._rows.tasks import Task
 from keras_eum.utilities import _formulas as f
 from keras_eum.utilities._averaged import AVERAGES, Averaged, FBeta
 from keras_eum.utilities._base import FunctionUtility, Utility

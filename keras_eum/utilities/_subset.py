@@ -9,10 +9,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_eum._backend import Tensor
-from keras_eum._confusion import Confusion, to_confusion
-from keras_eum._ops import ops
-from keras_eum._tasks import Task
+from keras_eum._base.backend import Tensor
+from keras_eum._base.ops import ops
+from keras_eum._rows.confusion import Confusion, to_confusion
+from keras_eum._rows.tasks import Task
 from keras_eum.utilities import _formulas
 from keras_eum.utilities._base import Utility
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import keras
 
-from keras_eum._backend import Tensor
-from keras_eum._confusion import Confusion, in_view, to_confusion, to_counts, to_shares
+from keras_eum._base.backend import Tensor
+from keras_eum._rows.confusion import Confusion, in_view, to_confusion, to_counts, to_shares
 from keras_eum._rows.context import View, check_name
-from keras_eum._tasks import Task
+from keras_eum._rows.tasks import Task
 from keras_eum.utilities._base import Utility
 from keras_eum.utilities._constrained import Constrained
 from keras_eum.utilities._lookup import UtilityLike, get

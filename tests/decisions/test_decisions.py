@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from scipy import special
 from sklearn import metrics
 
-from keras_eum._gains import Line
-from keras_eum._objective import Objective
+from keras_eum._goal.gains import Line
+from keras_eum._goal.objective import Objective
 from keras_eum.decisions import block_coordinate_ascent, frank_wolfe, tune_thresholds
 from keras_eum.decisions._frank_wolfe import mixed_rule
 from keras_eum.layers import Calibration

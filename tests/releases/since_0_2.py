@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 import keras_eum as eum
-from keras_eum.layers._bins import Bins, fitted_bins
+from keras_eum._tables.layers.bins import Bins, fitted_bins
 from keras_eum.sklearn import EUMClassifier
 from keras_eum.utilities import Constrained, Weighted
 from tests.releases import surface

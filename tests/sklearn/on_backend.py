@@ -7,8 +7,8 @@ import numpy as np
 
 import keras_eum as eum
 from keras_eum.sklearn import EUMClassifier
-from tests.sklearn.test_frames import SMALL, orders
-from tests.workflow.test_gaps import QUICK, is_refused, pooling
+from tests.fit.test_gaps import QUICK, is_refused, pooling
+from tests.tables.test_frames import SMALL, orders
 
 
 def with_sigmoid(_, outputs):

@@ -1,0 +1,1 @@
+"""What every other folder stands on: arguments, backends, operations and assertions."""

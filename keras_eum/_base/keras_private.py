@@ -1,0 +1,163 @@
+"""Every use of a private Keras name. `tests/test_keras_private.py` guards each."""
+
+from __future__ import annotations
+
+import inspect
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import keras
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.random import seed_generator
+from keras.src.trainers.compile_utils import CompileMetrics
+
+from keras_eum._base.backend import Tensor, on_tensorflow, plain_variables, replica_count, tf
+
+_seeds: ContextVar[Any] = ContextVar("layer_seeds", default=random)
+
+
+def mask_of(outputs: Tensor) -> Tensor | None:
+    """The Keras mask of a tensor. On JAX it is not an attribute."""
+    mask = get_keras_mask(outputs)
+    if mask is not None and hasattr(outputs, "primal"):
+        # Metrics get the outputs as `jax.grad` hands them back, which would have no mask.
+        set_keras_mask(outputs.primal, getattr(mask, "primal", mask))
+    return mask
+
+
+def set_mask(outputs: Tensor, mask: Tensor | None) -> None:
+    if mask is not None:
+        set_keras_mask(outputs, mask)
+
+
+def logits_of(probabilities: Tensor) -> Tensor | None:
+    """The input of the sigmoid or softmax that made a tensor, where Keras kept it."""
+    return getattr(probabilities, "_keras_logits", None)
+
+
+def is_inferring_shapes() -> bool:
+    """Whether Keras calls a layer only to build it, when its variables may not exist yet."""
+    return in_symbolic_scope()
+
+
+def set_direction(metric: keras.metrics.Metric, *, maximize: bool) -> None:
+    """Tells callbacks with `mode="auto"` which way is better."""
+    metric._direction = "up" if maximize else "down"
+
+
+def lookup_tables(model: keras.layers.Layer) -> list[Any]:
+    """The tables of the lookup layers inside a model, at any depth."""
+    tables = (getattr(layer, "lookup_table", None) for layer in model._flatten_layers())
+    return [table for table in tables if isinstance(table, tf.lookup.StaticHashTable)]
+
+
+def logged_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Tensor:
+    """A training batch's loss, which also enters the logs."""
+    loss = model._compute_loss(x, y, y_pred, sample_weight, training=True)
+    rows = tf.shape(next(part for part in keras.tree.flatten(x) if part is not None))[0]
+    model._loss_tracker.update_state(loss * replica_count(), sample_weight=rows)
+    return loss
+
+
+def settings_of(loss: Any) -> dict[str, Any]:
+    """The options of a loss, by name: of an object, a function or a `partial`, alone or listed."""
+    parts = [part for part in keras.tree.flatten(loss) if part is not None]
+    if len(parts) != 1:
+        return {}
+    loss = keras.losses.get(parts[0])
+    if isinstance(loss, keras.losses.Loss):
+        inner = settings_of(loss.fn) if hasattr(loss, "fn") else {}
+        found = {**inner, **vars(loss), **getattr(loss, "_fn_kwargs", {})}
+        # Another's `task` may mean anything.
+        return found if hasattr(loss, "utility") else {**found, "task": inner.get("task")}
+    parameters = inspect.signature(loss).parameters
+    return {name: one.default for name, one in parameters.items() if one.default is not one.empty}
+
+
+def running_fit() -> dict[str, Any]:
+    """The arguments of the `fit` or `train_on_batch` that has called us, outside its validation."""
+    model = keras.Model
+    return _locals_of(model.fit, model.train_on_batch, model.evaluate, model.test_on_batch)
+
+
+def compile_record(model: keras.Model) -> Any:
+    """An object that each `compile` replaces."""
+    return model._compile_config
+
+
+def running_callbacks() -> list[keras.callbacks.Callback]:
+    """In `on_train_begin`, all that training calls."""
+    found = _locals_of(keras.callbacks.CallbackList.on_train_begin)
+    return found["self"].callbacks if found else []
+
+
+def enclosing_loss() -> dict[str, Any]:
+    """The arguments of the loss whose function has called us. Keras weighs only its result."""
+    return _locals_of(keras.losses.Loss.__call__)
+
+
+def withheld_weights() -> Tensor | None:
+    """The batch's weights for a metric in `metrics=`, which Keras gives only to weighted ones."""
+    found = _locals_of(CompileMetrics.update_state)
+    if found.get("sample_weight") is None:
+        return None
+    owner = found["self"]
+    outputs = [i for i, one in enumerate(owner._flat_metrics) if one is found["m"]]
+    if not outputs:
+        return None
+    weights = owner._flatten_y(found["sample_weight"])
+    return weights[outputs[0] if len(weights) == len(found["y_true"]) else 0]
+
+
+def _locals_of(*functions: Any) -> dict[str, Any]:
+    """Of the innermost running call of any of these, or nothing."""
+    codes = [inspect.unwrap(function).__code__ for function in functions]
+    frame = inspect.currentframe()
+    while frame is not None and not any(frame.f_code is code for code in codes):
+        frame = frame.f_back
+    return {} if frame is None else dict(frame.f_locals)
+
+
+class _SeedsOfThisThread:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_seeds.get(), name)
+
+
+@contextmanager
+def seeded_layers(seed: int) -> Iterator[None]:
+    """Keras draws each unseeded layer's seed from `random`, which all threads share."""
+    seed_generator.python_random = _SeedsOfThisThread()
+    token = _seeds.set(random.Random(seed))
+    try:
+        yield
+    finally:
+        _seeds.reset(token)
+
+
+class BuildsFromOneReplica(keras.Model):
+    """Builds from one replica's rows. Keras averages all, which uneven ones break."""
+
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        if iterator is not None and self._is_replicated():
+            batch = next(next(iter(iterator))[-1])
+            data_batch = tf.nest.map_structure(self._first_replica, batch)
+            iterator = None
+        super()._maybe_symbolic_build(iterator=iterator, data_batch=data_batch)
+
+    def _is_replicated(self) -> bool:
+        return on_tensorflow() and self.distribute_strategy.num_replicas_in_sync > 1
+
+    def _first_replica(self, values: Any) -> Any:
+        return self.distribute_strategy.experimental_local_results(values)[0]
+
+
+class HostVariable(keras.Variable):
+    """One variable on the host, even if Keras makes it later, or in a strategy's scope."""
+
+    def _initialize(self, value: Any) -> None:
+        with plain_variables():
+            super()._initialize(value)

@@ -1,0 +1,1 @@
+"""`export_saved_model`: a SavedModel that needs only TensorFlow."""

@@ -1,0 +1,1 @@
+"""The whole recipe: split, train, judge each epoch, average, calibrate and tune."""

@@ -1,0 +1,121 @@
+"""Which rows each network trains on, and which it is blind to."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from keras_eum._base.warn import warn
+
+# Data is small up to the first size, and up to the second if a class has only so many rows.
+_SMALL_ROWS, _MOST_CROSS_FITTED_ROWS, _FEW_ROWS_OF_A_CLASS = 50_000, 250_000, 2_000
+_FEWEST_HELD_OUT = 10
+
+
+class Fold(NamedTuple):
+    train: np.ndarray
+    held_out: np.ndarray
+
+
+def split(
+    strata: Any, groups: Any, folds: int | None, fraction: float, rng: np.random.Generator
+) -> list[Fold]:
+    """Folds that are stratified by class, or by a row's rarest label, and split no group.
+
+    `strata` is each row's class, or a sparse matrix of labels. `folds` is chosen if None.
+    """
+    classes = _by_rarity(strata)
+    units = np.arange(len(classes)) if groups is None else groups
+    sizes = np.bincount(units)
+    rarest = np.full(len(sizes), classes.max())
+    np.minimum.at(rarest, units, classes)
+    # Large groups are dealt first, so that small ones even the folds out.
+    order = np.lexsort((rng.random(len(sizes)), -sizes, rarest))
+    telling = int((rarest < classes.max()).sum())
+    if folds is None:
+        folds = min(int(np.clip(round(1 / fraction), 2, 10)), telling)
+        folds = folds if folds > 1 and _is_small(strata) else 1
+    if folds > max(1, telling):
+        raise ValueError(
+            f"folds={folds} is more than the data can fill: only {telling} "
+            f"{'rows' if groups is None else 'groups'} have a class but the commonest. "
+            "Pass fewer folds, or folds='auto'."
+        )
+    fold_of = np.empty(len(sizes), int)
+    fold_of[order] = _dealt(len(order), folds) if folds > 1 else _share(rarest[order], fraction)
+    if folds == 1 and not _positives(strata[fold_of[units] == 0]):
+        fold_of[order[_ranks(rarest[order]) == 1]] = 0
+    found = [
+        Fold(np.flatnonzero(fold_of[units] != k), np.flatnonzero(fold_of[units] == k))
+        for k in range(folds)
+    ]
+    held_out = np.concatenate([fold.held_out for fold in found])
+    if not _positives(strata[held_out]):
+        raise ValueError(
+            f"`y` has too few rows to set some aside for the rule. Received: {len(classes):,} "
+            f"distinct rows{'' if groups is None else f' in {len(sizes):,} groups'}, of which "
+            f"{_positives(strata)} positive. It takes at least two of each class, in different "
+            "groups: collect more."
+        )
+    check_tunable("y", strata[held_out])
+    return found
+
+
+def check_tunable(name: str, strata: Any) -> None:
+    if not (positives := _positives(strata)):
+        raise ValueError(
+            f"`{name}` must have positive and negative rows to tune the rule on. Received: no "
+            f"positive row, or rows of one class only, among the {strata.shape[0]:,} that would. "
+            "Pass more, of both kinds."
+        )
+    if positives < _FEWEST_HELD_OUT:
+        warn(
+            f"The rule is tuned on only {positives} positive held-out row(s), so it is mostly "
+            "chance. Collect more."
+        )
+
+
+def _counts(strata: Any) -> np.ndarray:
+    if sparse.issparse(strata):
+        return strata.getnnz(axis=0)
+    return np.unique(strata, return_counts=True)[1]
+
+
+def _positives(strata: Any) -> int:
+    """Labels that are set, or rows outside the commonest class."""
+    counts = _counts(strata)
+    return int(counts.sum() - (0 if sparse.issparse(strata) else counts.max(initial=0)))
+
+
+def _is_small(strata: Any) -> bool:
+    has_rare_class = _counts(strata).min() < _FEW_ROWS_OF_A_CLASS
+    return strata.shape[0] <= (_MOST_CROSS_FITTED_ROWS if has_rare_class else _SMALL_ROWS)
+
+
+def _by_rarity(strata: Any) -> np.ndarray:
+    """The rank of each row's class, or of its rarest label, from the rarest."""
+    ranks = np.argsort(np.argsort(_counts(strata), kind="stable"))
+    if not sparse.issparse(strata):
+        return ranks[np.unique(strata, return_inverse=True)[1]]
+    rarity = strata.multiply(len(ranks) - ranks).tocsr().max(axis=1).toarray().ravel()
+    return len(ranks) - rarity.astype(int)
+
+
+def _dealt(count: int, folds: int) -> np.ndarray:
+    """There and back again, so that no fold always gets the larger group."""
+    turn, place = np.divmod(np.arange(count), folds)
+    return np.where(turn % 2, folds - 1 - place, place)
+
+
+def _share(classes: np.ndarray, fraction: float) -> np.ndarray:
+    """0 for that share of each of these sorted classes, but never for a class's first."""
+    rank = _ranks(classes)
+    taken = np.floor((rank + 1) * fraction + 0.5) > np.floor(rank * fraction + 0.5)
+    return np.where(taken & (rank > 0), 0, 1)
+
+
+def _ranks(classes: np.ndarray) -> np.ndarray:
+    """Each one's place within its class, of these sorted classes."""
+    return np.arange(len(classes)) - np.searchsorted(classes, classes)

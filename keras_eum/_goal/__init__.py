@@ -1,0 +1,1 @@
+"""What a utility is worth on counts, and which decisions its prices call for."""

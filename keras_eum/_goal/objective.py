@@ -1,0 +1,272 @@
+"""A utility bound to a task: its value, its prices and its bounds, on tensors or on arrays.
+
+Outside `utilities`, only this module reads a utility's private parts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from keras_eum._base import arguments, backend
+from keras_eum._base.backend import Tensor, is_array
+from keras_eum._base.ops import ops
+from keras_eum._goal.gains import Line, budget_of, line_of
+from keras_eum._rows.confusion import (
+    Counts,
+    mean_weights,
+    no_empty_cells,
+    stacked_shape,
+    to_confusion,
+    to_shares,
+)
+from keras_eum._rows.context import View, names_in
+from keras_eum._rows.tasks import Task
+from keras_eum.utilities._averaged import Averaged
+from keras_eum.utilities._base import Utility
+from keras_eum.utilities._constrained import STIFFNESS, Constrained, Limit
+from keras_eum.utilities._weighted import InColumn
+
+
+def serialize(utility: Utility) -> Any:
+    return utility._serialize()
+
+
+def higher_is_better(utility: Utility) -> bool:
+    return utility._maximize
+
+
+def needs_matrix(utility: Utility, num_classes: int) -> bool:
+    return utility._needs_matrix(num_classes)
+
+
+def with_numbered_labels(utility: Utility, classes: Sequence[Any]) -> Utility:
+    """The same utility, with any `labels=` as places in `classes`."""
+    return utility._numbered(classes)
+
+
+def views_of(utility: Utility, *, with_squares: bool = False) -> tuple[View, ...]:
+    """How the rows are weighed, the plain way first; nothing for a goal that needs no context.
+
+    Squares are for those who have only counts, and must tell a few heavy rows from many.
+    """
+    weighted = sorted({part._view for part in _parts_of(utility)} - {()})
+    squares = [squared(view) for view in weighted if with_squares]
+    return tuple(dict.fromkeys([(), *weighted, *squares])) if weighted else ()
+
+
+def squared(view: View) -> View:
+    return tuple(sorted(view * 2))
+
+
+def without_context(utility: Utility) -> Utility:
+    if names := names_in(views_of(utility)):
+        raise ValueError(
+            f"utility={utility.name!r} weighs rows by {names}, which only `tune_thresholds`, "
+            "`report` and `OMMA` take, as `context`. Here, use the plain utility, and pass the "
+            "weights as `sample_weight`."
+        )
+    return utility
+
+
+def _parts_of(utility: Utility) -> list[Utility]:
+    return utility._parts if isinstance(utility, Constrained) else [utility]
+
+
+def _in_columns(utility: Utility, views: tuple[View, ...]) -> Utility:
+    parts: list[Utility] = [InColumn(part, views) for part in _parts_of(utility)]
+    return utility._with_parts(parts) if isinstance(utility, Constrained) else parts[0]
+
+
+class Objective:
+    """A utility bound to a task, a number of labels, a budget and the views of a context."""
+
+    def __init__(
+        self,
+        utility: Utility,
+        task: Task,
+        num_labels: int,
+        top_k: int | None = None,
+        views: tuple[View, ...] = (),
+    ) -> None:
+        arguments.integer("num_labels", num_labels, most=arguments.MOST_LABELS)
+        self.utility = self._formula = utility if views else without_context(utility)
+        self.task, self.num_labels, self.top_k, self.views = task, num_labels, top_k, views
+        # The columns of the counts, and the one that a part of a weighted goal reads.
+        self.columns, self.view = (
+            len(views) or num_labels,
+            views.index(utility._view) if views else 0,
+        )
+        if views:
+            self._formula = _in_columns(utility, views)
+        self.budget = budget_of(task, num_labels, top_k)
+        utility._check(task, num_labels, top_k)
+        self.full_matrix = task == "multiclass" and utility._needs_matrix(num_labels)
+        if self.full_matrix and num_labels > arguments.MOST_CLASSES:
+            raise utility._undefined(
+                f"{num_labels:,} classes",
+                f"The full matrix is limited to {arguments.MOST_CLASSES:,}: write the utility "
+                "with `tp`, `fp`, `fn` and `tn`.",
+            )
+        if self.full_matrix and self.budget != 1:
+            raise utility._undefined(
+                f"top_k={top_k}", "The full matrix needs one class a row: drop `top_k`."
+            )
+        self.built_in, self.identity = utility._built_in, utility._identity()
+        self.range = (-np.inf, np.inf) if utility._lowest is None else (utility._lowest, 1.0)
+        # How a built-in utility averages over labels, if it does.
+        self.average = utility.average if isinstance(utility, Averaged) else None
+        self.limits: list[Limit] = utility._limits if isinstance(utility, Constrained) else []
+        self._on_arrays: dict[str, backend.OnArrays] = {}
+
+    @property
+    def counts_shape(self) -> tuple[int, ...]:
+        return stacked_shape(self.columns, self.full_matrix)
+
+    @cached_property
+    def unweighted(self) -> Objective:
+        """A part of a goal, for the counts of its own view alone."""
+        return Objective(self.utility._unweighted(), self.task, 1) if self.views else self
+
+    def sibling(self, utility: Utility) -> Objective:
+        """Another utility of the same counts."""
+        return Objective(utility, self.task, self.num_labels, self.top_k, self.views)
+
+    @property
+    def is_two_way(self) -> bool:
+        """Whether a row is flagged or not, by its last column."""
+        two_classes = self.task == "multiclass" and (self.num_labels, self.budget) == (2, 1)
+        return self.task == "binary" or two_classes
+
+    @property
+    def separable(self) -> bool:
+        """Whether each label has a utility of its own, as `label_values` needs."""
+        return not self.limits and (self.task == "binary" or self.average == "macro")
+
+    def smoothed(self, counts: Counts, smoothing: float) -> Counts:
+        """Counts with `smoothing` more in each label's tp, fp and fn, and at least that in tn."""
+        if self.views:
+            smoothing = smoothing * mean_weights(counts, 1.0)
+        if not self.full_matrix:
+            return tuple(part + smoothing for part in counts)
+        diagonal = np.eye(self.num_labels)
+        return (counts[0] + smoothing * (diagonal + (1 - diagonal) / (self.num_labels - 1)),)
+
+    def value(self, counts: Counts) -> Tensor:
+        if is_array(counts[0]) and not self.built_in:
+            return self._through_backend(self.value, counts)
+        return self._formula(to_confusion(to_shares(counts), self.task))
+
+    def smooth_value(self, shares: Counts, multipliers: Tensor | None = None) -> Tensor:
+        """The form that prices come from: without kinks, and with a penalty for each bound."""
+        if is_array(shares[0]) and not self.built_in:
+            return self._through_backend(self.smooth_value, shares, multipliers)
+        confusion = to_confusion(shares, self.task)
+        if isinstance(self._formula, Constrained):
+            return self._formula._smooth(confusion, multipliers)
+        return self._formula._smooth(confusion)
+
+    def label_values(self, counts: Counts) -> Tensor:
+        """Each label's own utility, `(..., m)`."""
+        if self.task == "binary":
+            return self.smooth_value(counts if self.built_in else to_shares(counts))[..., None]
+        return self.utility(to_confusion(tuple(part[..., None] for part in counts), "multilabel"))
+
+    def prices(self, shares: Counts, multipliers: Tensor | None = None) -> Counts:
+        """What one more unit of share in each cell is worth."""
+        return backend.gradient(lambda at: self.smooth_value(at, multipliers), shares)
+
+    def line(self, counts: Counts, multipliers: Tensor | None = None) -> Line:
+        """The gains at smoothed counts."""
+        if is_array(counts[0]):
+            return line_of(self._through_backend(self._smoothed_prices, counts, multipliers))
+        return line_of(self._smoothed_prices(counts, multipliers))
+
+    def gains(self, counts: Counts, p: Tensor, multipliers: Tensor | None = None) -> Tensor:
+        return self.line(counts, multipliers).gains(p)
+
+    @cached_property
+    def parts(self) -> list[Objective]:
+        """What is maximized, and then what each limit bounds."""
+        if not isinstance(self.utility, Constrained):
+            return [self]
+        return [self.sibling(part) for part in self.utility._parts]
+
+    @property
+    def bounded(self) -> list[tuple[Limit, Objective]]:
+        return list(zip(self.limits, self.parts[1:], strict=True))
+
+    @property
+    def signed_parts(self) -> list[tuple[int, Objective]]:
+        """Each of `parts`, with 1 where more of it is wanted, and -1 under a cap."""
+        signs = (1 if limit.is_floor else -1 for limit in self.limits)
+        return list(zip((1, *signs), self.parts, strict=True))
+
+    @property
+    def goal(self) -> str:
+        """The bounds and weights, as text that is the same in any process. Empty without any."""
+        return self.identity if self.limits or self.views else ""
+
+    @property
+    def settings(self) -> str | None:
+        """Text that only objectives which compute the same share. None for a user's code."""
+        kinds = (type(part.utility._unweighted()) for part in (self, *self.parts))
+        if not (self.built_in and all(kind.__module__.startswith("keras_eum.") for kind in kinds)):
+            return None
+        return repr((type(self), serialize(self.utility), self.task, self.num_labels, self.top_k))
+
+    def combined(self, values: list[Tensor]) -> Tensor:
+        """The value, from that of each of `parts`."""
+        return self.utility._rank(values) if isinstance(self.utility, Constrained) else values[0]
+
+    def violations(self, counts: Counts) -> Tensor:
+        """`(..., limits)`, each in its bound's scale, and positive where the bound is broken."""
+        assert isinstance(self._formula, Constrained)
+        if is_array(counts[0]) and not self.built_in:
+            return self._through_backend(self.violations, counts)
+        return self._formula._violations(to_confusion(to_shares(counts), self.task))
+
+    def violation(self, place: int, counts: Counts) -> Tensor:
+        """One of `violations`, without the cost of the others."""
+        limit = self.limits[place]
+        return limit.shortfall(self.parts[1 + place].smooth_value(to_shares(counts))) / limit.scale
+
+    def penalty_unit(self, shares: Counts) -> Tensor:
+        assert isinstance(self._formula, Constrained)
+        return self._formula._unit(to_confusion(shares, self.task))
+
+    def tightened(self, part: float) -> Objective:
+        """The same, with each bound that part of the way to a perfect score."""
+        assert isinstance(self.utility, Constrained)
+        tightened = self.sibling(self.utility._tightened(part))
+        tightened.parts = self.parts  # with what they have compiled
+        return tightened
+
+    def unmet(self, counts: Counts) -> list[str]:
+        """Each broken bound, in words."""
+        return [
+            f"{limit.utility.name} is {float(value):.4f}, but must be at "
+            f"{'least' if limit.is_floor else 'most'} {limit.bound:g}"
+            for limit, part in self.bounded
+            if limit.excess(value := part.value(counts)) > 0
+        ]
+
+    def next_multipliers(self, counts: Counts, multipliers: Tensor, step: Tensor) -> Tensor:
+        """Moves the Lagrange multipliers `step` of the way to today's pressure."""
+        return multipliers + step * ops.maximum(STIFFNESS * self.violations(counts), -multipliers)
+
+    def _smoothed_prices(self, counts: Counts, multipliers: Tensor | None = None) -> Counts:
+        # The scale of the counts changes no decision of a built-in utility.
+        shares = counts if self.built_in else to_shares(counts)
+        with no_empty_cells():
+            return self.prices(shares, multipliers)
+
+    def _through_backend(self, method: Callable[..., Any], counts: Counts, *others: Any) -> Any:
+        """Gradients and users' formulas need tensors."""
+        function = backend.OnArrays(method, built_in=self.built_in)
+        function = self._on_arrays.setdefault(method.__name__, function)
+        axes = counts[0].ndim - (2 if len(counts) == 1 else 1)
+        return function(axes, counts, *(other for other in others if other is not None))

@@ -1,0 +1,1 @@
+"""What some rows say about new ones: intervals, and the report."""

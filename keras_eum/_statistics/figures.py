@@ -1,0 +1,158 @@
+"""What a report holds: each quantity's figures by name, and the table that they print as."""
+
+from __future__ import annotations
+
+import copy
+import math
+import re
+import textwrap
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_eum import utilities
+from keras_eum._base.backend import Tensor
+from keras_eum._base.ops import ops
+from keras_eum._goal.objective import Objective
+from keras_eum._statistics.intervals import Estimate
+from keras_eum.utilities._constrained import Limit
+
+_ROW_COUNTS = ("rows", "awaiting_labels")
+_OTHER_KEYS = ("confidence", *_ROW_COUNTS, "recent", "notes")
+_FLAGS = ("exact", "met", "holds", "holds_at_these_weights")
+_SETTINGS = ("exact", "at_least", "at_most")
+_VERDICTS = {
+    (True, True): "holds",
+    (False, True): "holds, within its allowance",
+    (True, None): "met here, but not certain",
+    (False, None): "missed here, but within chance",
+    (False, False): "missed",
+}
+
+
+class Quantity(NamedTuple):
+    objective: Objective
+    limits: list[Limit]
+
+    def is_within(self, low: Tensor, high: Tensor) -> Tensor:
+        """Whether all values between the two meet the bounds."""
+        return sum(limit.excess(low if limit.is_floor else high) for limit in self.limits) == 0
+
+    def figures(self, estimate: Estimate, confidence: float, exact: bool) -> dict[str, Tensor]:
+        """Numbers only, so that a graph can return them: 1 is yes, 0 no, and NaN cannot tell."""
+        value, (low, high) = estimate.value, estimate.limits((1 - confidence) / 2)
+        one = ops.ones_like(value)
+        found = {"value": value, "low": low, "high": high, "exact": exact * one}
+        if not self.limits:
+            return found
+        for key, is_floor, strictest in (("at_least", True, max), ("at_most", False, min)):
+            if bounds := [limit.bound for limit in self.limits if limit.is_floor == is_floor]:
+                found[key] = strictest(bounds) * one
+        low, high = estimate.limits(1 - confidence)
+        is_met = self.is_within(value, value)
+        is_open = self.is_within(high, low) | is_met | ops.isnan(low + high)
+        doubtful = ops.where(is_open, math.nan * one, 0 * one)
+        found["met"] = ops.where(is_met, one, 0 * one)
+        return {**found, "holds": ops.where(self.is_within(low, high), one, doubtful)}
+
+
+def at_these_weights(figures: dict[str, Tensor]) -> dict[str, Tensor]:
+    """No sample rules out a rare row that outweighs it, so a bound holds only without one."""
+    found = {**figures, "exact": 0.0}
+    if "holds" in figures:
+        found["holds_at_these_weights"] = figures["holds"]
+        found["holds"] = math.nan if figures["holds"] == 1 else figures["holds"]
+    return found
+
+
+def unknown_unless(is_known: Tensor, figures: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        key: one if key in _SETTINGS else ops.where(is_known, one, math.nan * one)
+        for key, one in figures.items()
+    }
+
+
+def quantities(objective: Objective) -> dict[str, Quantity]:
+    """The objective, what is bounded, and then precision, recall and the flagged share."""
+    usual = ["precision", "recall", "positive_rate"]
+    if objective.task == "multilabel":
+        usual = [f"{name}_micro" for name in usual]
+    elif not objective.is_two_way:
+        usual = ["precision_macro", "recall_macro"]
+    parts = [*objective.parts, *(objective.sibling(utilities.get(name)) for name in usual)]
+    found: dict[Any, Quantity] = {}
+    for place, part in enumerate(parts):
+        own = part.unweighted.utility
+        key = part.identity if part.built_in else (id(getattr(own, "function", own)), part.view)
+        quantity = found.setdefault(key, Quantity(part, []))
+        quantity.limits.extend(objective.limits[place - 1 : place] if place else [])
+    named: dict[str, Quantity] = {}
+    for quantity in found.values():
+        name = re.sub(r"\W", "_", quantity.objective.utility.name)
+        taken = name in named or name in _OTHER_KEYS
+        named[f"{name}_{len(named) + 1}" if taken else name] = quantity
+    return named
+
+
+class Report(Mapping[str, Any]):
+    """Prints as a table. `dict(report)` or `report.to_dict()` holds only plain Python values."""
+
+    def __init__(self, figures: Mapping[str, Any], notes: list[str]) -> None:
+        self._entries = {**_plain(figures), "notes": notes}
+
+    def to_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self._entries)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._entries[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        title = f"{self['rows']:,} rows"
+        if "awaiting_labels" in self:
+            title += f" seen, of which {self['awaiting_labels']:,} await labels"
+        interval = f"{100 * self['confidence']:g}% interval"
+        lines = [[title], ["", "value", interval, "bound", ""], *_lines(self)]
+        if "recent" in self:
+            lines += [[f"About the last {self['recent']['rows']:,} rows"], *_lines(self["recent"])]
+        cells = [line for line in lines if len(line) > 1]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+        approximate = any(line[2].endswith("~") for line in cells)
+        notes = ["~ marks an approximate interval."] * approximate + self["notes"]
+        return "\n".join([*text, *(textwrap.fill(note, 90) for note in notes)])
+
+
+def _plain(value: Any, key: str = "") -> Any:
+    if isinstance(value, Mapping):
+        return {name: _plain(part, name) for name, part in value.items()}
+    number = float(np.asarray(value))
+    if math.isnan(number):
+        return None
+    return bool(number) if key in _FLAGS else round(number) if key in _ROW_COUNTS else number
+
+
+def _lines(entries: Mapping[str, Any]) -> Iterator[list[str]]:
+    for name, one in entries.items():
+        if name in _OTHER_KEYS:
+            continue
+        signs = (("at_least", ">="), ("at_most", "<="))
+        bound = ", ".join(f"{sign} {one[key]:g}" for key, sign in signs if key in one)
+        if one["value"] is None:
+            yield [name, "unknown", "", bound, "unknown" if bound else ""]
+            continue
+        digits = 4 if 0 < abs(one["value"]) < 0.1 else 3
+        value, low, high = (
+            "?" if one[key] is None else f"{one[key]:.{digits}f}"
+            for key in ("value", "low", "high")
+        )
+        verdict = _VERDICTS[one["met"], one["holds"]] if bound else ""
+        if one.get("holds_at_these_weights"):
+            verdict = "met here, and certain only if no heavier rows exist"
+        yield [name, value, f"{low} to {high}{'' if one['exact'] else ' ~'}", bound, verdict]

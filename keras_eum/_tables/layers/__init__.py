@@ -1,0 +1,1 @@
+"""The Keras layers that only the estimator's `model_` has."""

@@ -1,0 +1,1 @@
+"""Training on a utility: the loss, its gradients, and `EUMModel`."""

@@ -1,0 +1,178 @@
+"""`UtilityLoss`: one minus the utility of a batch's soft counts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_eum import utilities
+from keras_eum._base import arguments, backend
+from keras_eum._base.assertions import require
+from keras_eum._base.backend import Tensor, dtype_of
+from keras_eum._goal.objective import Objective, serialize, without_context
+from keras_eum._goal.trade_offs import warn_if_gamed
+from keras_eum._rows.confusion import Counts, count, to_shares, total_weight
+from keras_eum._rows.labelled import Rows, read_rows
+from keras_eum._rows.tasks import Task, activate, check_task
+from keras_eum._training import added_loss, surrogates, withheld_weights
+from keras_eum.utilities._lookup import UtilityLike
+
+
+@keras.saving.register_keras_serializable(package="keras_eum")
+class UtilityLoss(keras.losses.Loss):
+    """One minus the utility of a batch's soft confusion counts.
+
+    Sample weights and masks enter the counts, and under `tf.distribute` the counts are
+    those of the global batch. Each replica returns its equal part of the loss, so a
+    custom loop must not divide again. For a `Constrained` utility the value includes a
+    quadratic penalty. Bad labels raise; under XLA, which cannot, the loss is NaN and
+    the batch gives no gradient.
+
+    >>> loss = eum.losses.UtilityLoss("f1")
+    >>> print(f"{loss([1, 0, 0, 0], [0.8, 0.1, 0.1, 0.0]):.2f}")
+    0.20
+
+    Args:
+        utility: A name, a `Utility`, or a function of a `Confusion`.
+        task: `"binary"`, `"multiclass"` or `"multilabel"`. Needed only where the labels
+            have the shape of the outputs, with several columns.
+        from_logits: Whether the outputs are logits.
+        ignore_class: A label value to leave out, such as 255 or -1.
+        gradient: `"log"` descends cross-entropy with the utility's prices as costs.
+            `"exact"` differentiates the utility itself, as the EUM paper does.
+        name: The name of the loss.
+        extra_loss: A Keras loss to add, such as `"binary_crossentropy"`, or another
+            `UtilityLoss`. Weights, masks and `ignore_class` reach both. Give it the same
+            `from_logits`.
+        extra_weight: What `extra_loss` is multiplied by.
+        label_smoothing: As in Keras's cross-entropies, for `gradient="log"`. It softens each row's
+            target and leaves the counts alone, which smoothing the labels yourself would not.
+    """
+
+    def __init__(
+        self,
+        utility: UtilityLike,
+        *,
+        task: Task | None = None,
+        from_logits: bool = False,
+        ignore_class: int | None = None,
+        gradient: str = "log",
+        name: str | None = None,
+        extra_loss: Any = None,
+        extra_weight: float = 1.0,
+        label_smoothing: float = 0.0,
+    ) -> None:
+        self.utility = without_context(utilities.get(utility))
+        super().__init__(name=name or f"{self.utility.name}_loss", dtype="float32")
+        self.task = check_task(task)
+        self.from_logits = bool(from_logits)
+        self.ignore_class = arguments.optional_integer("ignore_class", ignore_class)
+        self.gradient = arguments.one_of("gradient", gradient, ("log", "exact"))
+        self.extra_loss = added_loss.read(
+            extra_loss, task=task, from_logits=self.from_logits, ignore_class=ignore_class
+        )
+        self.extra_weight = arguments.number("extra_weight", extra_weight, least=0)
+        self.label_smoothing = arguments.number(
+            "label_smoothing", label_smoothing, least=0, below=1
+        )
+        if self.label_smoothing and self.gradient == "exact":
+            raise ValueError(
+                f"label_smoothing={label_smoothing} softens the targets of a cross-entropy, and "
+                "gradient='exact' has none. Drop one of the two."
+            )
+        self._judged = self.extra_loss is not None  # which may supply the trade-off
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
+        # The base class would weight the finished scalar, and cast the labels.
+        rows = read_rows(
+            y_true,
+            y_pred,
+            sample_weight,
+            task=self.task,
+            from_logits=self.from_logits,
+            ignore_class=self.ignore_class,
+            factors=withheld_weights.for_loss(y_pred),
+        )
+        return self._of_rows(rows, y_pred, surrogates.price_source.get())
+
+    def call(self, y_true: Any, y_pred: Any) -> Tensor:
+        return UtilityLoss.__call__(self, y_true, y_pred)
+
+    def get_config(self) -> dict[str, Any]:
+        extra = {"extra_loss": added_loss.serialize(self.extra_loss)}
+        return {
+            **({**extra, "extra_weight": self.extra_weight} if self.extra_loss else {}),
+            "utility": serialize(self.utility),
+            "task": self.task,
+            "from_logits": self.from_logits,
+            "ignore_class": self.ignore_class,
+            "gradient": self.gradient,
+            "label_smoothing": self.label_smoothing,
+            "name": self.name,
+        }
+
+    def _of_rows(
+        self, rows: Rows, y_pred: Any, price_at: Callable[[Counts], Counts] | None = None
+    ) -> Tensor:
+        """`price_at` maps the batch's counts to those that set the prices."""
+        objective = Objective(self.utility, rows.task, rows.num_labels)
+        if not self._judged:
+            self._judged = True
+            warn_if_gamed(objective)
+        probabilities = activate(rows.outputs, rows.task) if self.from_logits else rows.outputs
+        local = count(rows.labels, probabilities, rows.weights, full_matrix=objective.full_matrix)
+        invalid = ops.cast(~(rows.valid & self._sums_to_one(rows)), dtype_of(probabilities))
+        *summed, invalid = backend.sum_over_replicas([*map(ops.stop_gradient, local), invalid])
+        counts = tuple(ops.where(invalid > 0, 0.0, part) for part in summed)
+
+        shares = to_shares(counts)
+        priced = counts
+        if self.label_smoothing:
+            sharp = surrogates.unsmoothed(probabilities, rows.task, self.label_smoothing)
+            own = count(rows.labels, sharp, rows.weights, full_matrix=objective.full_matrix)
+            priced = tuple(
+                ops.where(invalid > 0, 0.0, one) for one in backend.sum_over_replicas(own)
+            )
+        priced = priced if price_at is None else price_at(priced)
+        priced = shares if priced is counts else to_shares(priced)
+        if self.gradient == "log":
+            priced = surrogates.smoothed(priced)
+        total = ops.reshape(total_weight(counts), ())
+        per_weight = ops.where(total > 0, 1 / total, 0.0)
+        prices = tuple(ops.stop_gradient(price * per_weight) for price in objective.prices(priced))
+        if self.gradient == "log":
+            logs = surrogates.log_probabilities(rows, y_pred, self.from_logits)
+            surrogate = surrogates.log(rows, prices, *logs, self.label_smoothing)
+        else:
+            surrogate = surrogates.exact(local, prices)
+
+        utility = objective.smooth_value(shares) if objective.limits else objective.value(counts)
+        value = ops.where(invalid > 0, float("nan"), 1 - utility) / backend.replica_count()
+        loss = _with_gradient_of(surrogate, ops.stop_gradient(value))
+        if isinstance(self.extra_loss, UtilityLoss):
+            extra = self.extra_loss._of_rows(rows, y_pred)  # noqa: SLF001
+        elif self.extra_loss is not None:
+            own = per_weight * added_loss.weighted_sum(self.extra_loss, rows)
+            (whole,) = backend.sum_over_replicas([ops.stop_gradient(own)])
+            extra = _with_gradient_of(own, whole / backend.replica_count())
+        else:
+            return loss
+        return loss + self.extra_weight * extra
+
+    def _sums_to_one(self, rows: Rows) -> Any:
+        if rows.task != "multiclass" or self.from_logits:
+            return True
+        sums = ops.sum(rows.outputs, axis=-1, keepdims=True)
+        return require(
+            (ops.abs(sums - 1) < 0.05) | (rows.weights == 0),
+            sums,
+            "Each row of a multi-class `y_pred` must sum to 1",
+            "End the model with a softmax, or pass from_logits=True for logits.",
+        )
+
+
+def _with_gradient_of(surrogate: Tensor, value: Tensor) -> Tensor:
+    return value + (surrogate - ops.stop_gradient(surrogate))

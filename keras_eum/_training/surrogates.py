@@ -1,0 +1,118 @@
+"""Per-row terms whose gradient is the training gradient, given fixed prices.
+
+Each is a plain sum over rows. Replicas that share the prices therefore add up to one
+device's gradient, and no gradient has to pass through an all-reduce.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+
+from keras import ops
+
+from keras_eum._base import keras_private
+from keras_eum._base.backend import Tensor, dtype_of, is_concrete, on_tensorflow
+from keras_eum._rows.confusion import NEGLIGIBLE, Counts
+from keras_eum._rows.labelled import Rows
+from keras_eum._rows.tasks import Task, activate
+
+# Of a class's own share, so that a rare class is not drowned and weights equal repeats.
+_SMOOTHING = 0.02
+# The share assumed for a class that has no row in the batch.
+_ABSENT = 1e-3
+# Keras passes a loss no other arguments, so running counts reach it this way.
+price_source: ContextVar[Callable[[Counts], Counts] | None] = ContextVar("prices", default=None)
+
+
+def smoothed(shares: Counts) -> Counts:
+    """Shares with no empty cell, since at tp = 0 most utilities price nothing."""
+
+    def spread(support: Tensor) -> Tensor:
+        return ops.where(support > NEGLIGIBLE, _SMOOTHING * support, _ABSENT)
+
+    if len(shares) == 1:
+        (matrix,) = shares
+        return (matrix + spread(ops.sum(matrix, axis=-1, keepdims=True)) / matrix.shape[-1],)
+    tp, fp, fn, tn = shares
+    extra = spread(ops.minimum(tp + fn, fp + tn))
+    return tp + extra, fp + extra, fn + extra, tn + extra
+
+
+def unsmoothed(probabilities: Tensor, task: Task, smoothing: float) -> Tensor:
+    """Without the floor that label smoothing teaches, which prices would take for false alarms."""
+    outcomes = probabilities.shape[-1] if task == "multiclass" else 2
+    above = ops.relu(ops.stop_gradient(probabilities) - smoothing / outcomes)
+    if task == "multiclass":
+        return ops.divide_no_nan(above, ops.sum(above, axis=-1, keepdims=True))
+    return ops.minimum(above / (1 - smoothing), 1.0)
+
+
+def exact(counts: Counts, prices: Counts) -> Tensor:
+    """By the chain rule, this has the gradient of minus the utility of the counts."""
+    return -sum(ops.sum(price * part) for price, part in zip(prices, counts, strict=True))
+
+
+def log(
+    rows: Rows, prices: Counts, log_p: Tensor, log_not_p: Tensor | None, smoothing: float
+) -> Tensor:
+    """Cross-entropy with the prices as costs.
+
+    Smoothing spreads a part of a row's own cost over all outcomes, so the best one stays the best.
+    """
+    labels = rows.labels
+    logs: list[Tensor] = [log_p, log_not_p] if rows.task != "multiclass" else [log_p]
+    if smoothing:
+        even = sum(logs) / 2 if len(logs) == 2 else ops.mean(log_p, axis=-1, keepdims=True)
+        logs = [(1 - smoothing) * one + smoothing * even for one in logs]
+    if len(prices) == 1:
+        costs = prices[0] - ops.min(prices[0], axis=-1, keepdims=True)
+        return -ops.sum(rows.weights * ops.matmul(labels, costs) * logs[0])
+    tp, fp, fn, tn = prices
+    hit, reject = tp - fn, tn - fp
+    # Each form is linear in the labels, so a soft row counts as its weighted hard rows.
+    if rows.task != "multiclass":
+        toward_one = labels * ops.relu(hit) + (1 - labels) * ops.relu(-reject)
+        toward_zero = labels * ops.relu(-hit) + (1 - labels) * ops.relu(reject)
+        return -ops.sum(rows.weights * (toward_one * logs[0] + toward_zero * logs[1]))
+    costs = ops.relu(hit + _mean_over_other_classes(reject, ops.stop_gradient(log_p)))
+    return -ops.sum(rows.weights * costs * labels * logs[0])
+
+
+def _mean_over_other_classes(values: Tensor, log_p: Tensor) -> Tensor:
+    """For each row and class, the mean of the other classes' values, by their probability."""
+    p = ops.softmax(log_p, axis=-1)
+    by_subtraction = (ops.sum(p * values, axis=-1, keepdims=True) - p * values) / (1 - p)
+    # That is 0/0 for a class with all the mass, where a softmax over the rest is not.
+    leads = p > 0.9
+    rest = ops.softmax(ops.where(leads, -1e30, log_p), axis=-1)
+    return ops.where(leads, ops.sum(rest * values, axis=-1, keepdims=True), by_subtraction)
+
+
+def log_probabilities(
+    rows: Rows, y_pred: Tensor, from_logits: bool
+) -> tuple[Tensor, Tensor | None]:
+    """`log p` and, unless the task is multi-class, `log (1 - p)`."""
+    logits = rows.outputs if from_logits else _hidden_logits(y_pred, rows.task)
+    if logits is None:
+        # Keeps 1 / p within the range of the dtype that the gradient flows back in.
+        floor = 1e-4 if "float16" in str(getattr(y_pred, "dtype", "")) else 1e-12
+        p = ops.clip(rows.outputs, 0.0, 1.0)
+        return ops.log(p + floor), ops.log((1 - p) + floor)
+    logits = ops.reshape(ops.cast(logits, dtype_of(rows.outputs)), (-1, rows.num_labels))
+    logits = ops.where((rows.weights > 0) & (logits > -1e20), logits, -1e20)
+    if rows.task == "multiclass":
+        return ops.log_softmax(logits, axis=-1), None
+    return ops.log_sigmoid(logits), ops.log_sigmoid(-logits)
+
+
+def _hidden_logits(y_pred: Tensor, task: Task) -> Tensor | None:
+    """The logits that Keras kept, if the task's own activation was applied to them."""
+    logits = keras_private.logits_of(y_pred)
+    if logits is None or not on_tensorflow():
+        return None
+    if is_concrete(y_pred):
+        matches = bool(ops.all(activate(logits, task) == y_pred))
+    else:
+        matches = y_pred.op.type == ("Softmax" if task == "multiclass" else "Sigmoid")
+    return logits if matches else None

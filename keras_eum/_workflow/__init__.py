@@ -1,1 +1,0 @@
-"""The whole recipe: split, train, average, calibrate and tune."""
