@@ -3,12 +3,13 @@
 import importlib as _importlib
 from typing import Any as _Any
 
-from keras_eum import _stored as _stored
 from keras_eum import callbacks, data, decisions, distribute, layers, losses, metrics, utilities
 from keras_eum._export.saved_model import export_saved_model
 from keras_eum._fit.fit import fit
 from keras_eum._online.merging import merge_states
 from keras_eum._statistics.report import report
+from keras_eum._stored import register_old_names as _register_old_names
+from keras_eum._tables import model as _table_model  # noqa: F401 (so that saved models load)
 from keras_eum._training.model import EUMModel
 
 __version__ = "0.2.0"
@@ -27,6 +28,8 @@ __all__ = [
     "report",
     "utilities",
 ]
+
+_register_old_names()
 
 
 def __getattr__(name: str) -> _Any:

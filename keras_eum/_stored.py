@@ -1,18 +1,15 @@
-"""The names by which stored files find the package's classes.
+"""Upgrades what earlier releases stored, as it is loaded. OMMA's state has its own versions."""
 
-Keras finds a class by its registered name once its module is imported. A pickle names the module.
-"""
+from __future__ import annotations
 
 import importlib
 import sys
+from types import ModuleType
+from typing import Any
 
-_REGISTERING = (
-    "_tables.model",
-    "_tables.layers.bins",
-    "_tables.layers.dropout",
-    "layers._gap_check",
-)
-# Modules that held a public name, or a part of a pickled object, in releases 0.1.0 and 0.2.0.
+import keras
+
+# The modules that pickles of 0.1.0 and 0.2.0 name. `.keras` files go by registered names.
 _MOVED = {
     "_confusion": "_rows.confusion",
     "_figures": "_statistics.figures",
@@ -27,7 +24,32 @@ _MOVED = {
     "layers._standardize": "_tables.layers.standardize",
 }
 
-for _name in _REGISTERING:
-    importlib.import_module(f"keras_eum.{_name}")
-for _old, _new in _MOVED.items():
-    sys.modules[f"keras_eum.{_old}"] = importlib.import_module(f"keras_eum.{_new}")
+
+def register_old_names() -> None:
+    for old, new in _MOVED.items():
+        alias = ModuleType(f"keras_eum.{old}")
+        own = vars(importlib.import_module(f"keras_eum.{new}"))
+        vars(alias).update({name: own[name] for name in own if not name.startswith("__")})
+        sys.modules[alias.__name__] = alias
+    networks = vars(sys.modules["keras_eum._workflow.networks"])
+    networks["SeveralInputs"] = networks["Chain"]
+    keras.saving.get_custom_objects()["keras_eum>SeveralInputs"] = networks["Chain"]
+
+
+def rule_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 stored no `turns`. Release 0.2.0 had `views` and `on_logits` only if set."""
+    config = dict(config)
+    lacking = {"turns": None, "views": (), "on_logits": config.pop("on_logits", False)}
+    return {**config, "stored": {**lacking, **config["stored"]}}
+
+
+def calibration_weights(store: Any, plain_tails: Any) -> dict[str, Any]:
+    """Release 0.1.0 had no `tails`."""
+    return {"2": plain_tails, **{name: store[name] for name in store.keys()}}  # noqa: SIM118 (no dict)
+
+
+def estimator_state(state: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 trained one network, and promised nothing."""
+    options = {"folds": 1, "confidence": None, "find_copies": True}
+    fitted = {"_kinds": None, "_label_names": None} if "model_" in state else {}
+    return {**options, **fitted, **state}

@@ -136,11 +136,6 @@ class Chain(keras.Sequential):
         return model
 
 
-@keras.saving.register_keras_serializable(package="keras_eum")
-class SeveralInputs(Chain):
-    """Its name in the files of release 0.2.0."""
-
-
 def chained(
     network: keras.Model, *layers: keras.layers.Layer, columns: Any, kind: type[Chain] = Chain
 ) -> Any:

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_eum import _stored
 from keras_eum._base.assertions import require
 from keras_eum._base.backend import Tensor, eagerly, is_concrete, to_numpy
 from keras_eum._base.keras_private import is_inferring_shapes
@@ -17,8 +18,7 @@ from keras_eum._rows.outputs import LARGEST_LOGIT, read_outputs
 from keras_eum._rows.tasks import Task, activate, check_task, column_count, resolve_task
 from keras_eum.layers import _calibration_fits
 
-# The weight `tails` is a softening, then the lowest and the highest logit. These change nothing,
-# and are what release 0.1.0, which had no such weight, computed.
+# The weight `tails` is a softening, then the lowest and the highest logit. These change nothing.
 _PLAIN_TAILS = (0.0, -1e4, LARGEST_LOGIT)
 _PROBABILITY_SOFTENINGS = (0, 1e-8, 1e-6, 1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 10)
 _LOGIT_SOFTENINGS = (0, 0.03, 0.1, 0.3, 1, 3, 10, 100)  # over a typical logit's size
@@ -131,12 +131,9 @@ class Calibration(keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "task": self.task, "from_logits": self.from_logits}
 
-    def set_weights(self, weights: Any) -> None:
-        super().set_weights(_with_tails(list(weights)))
-
     def load_own_variables(self, store: Any) -> None:
-        stored = [store[str(i)] for i in range(len(store.keys()))]
-        super().load_own_variables({str(i): one for i, one in enumerate(_with_tails(stored))})
+        plain = np.array(_PLAIN_TAILS, "float32")
+        super().load_own_variables(_stored.calibration_weights(store, plain))
 
     def _is_adapted(self) -> Any:
         """Raises at once where it can: XLA could only give NaN, and an export would be written."""
@@ -166,10 +163,6 @@ class Calibration(keras.layers.Layer):
                 f"`{name}` has {columns} columns, but this layer was built for "
                 f"{self._scale.shape[0]}. Use a new Calibration for another model."
             )
-
-
-def _with_tails(weights: list[Any]) -> list[Any]:
-    return [*weights, np.array(_PLAIN_TAILS, "float32")] if len(weights) == 2 else weights
 
 
 def _scores(xp: Any, outputs: Tensor, tails: Any, task: Task, from_logits: bool) -> Tensor:

@@ -318,12 +318,6 @@ class OMMA(StreamingLayer):
         if self._runner is not None:
             self._store.overwrite(self._store.layout.initial())
 
-    def get_config(self) -> dict[str, Any]:
-        config = super().get_config()
-        if self.recent_rows is None:  # so that release 0.1.0 can still read the layer
-            del config["recent_rows"]
-        return config
-
     def _policy(self, num_labels: int) -> Policy:
         decay = 1.0 if self.half_life is None else 0.5 ** (1 / self.half_life)
         objective, recent = self._objective(num_labels), self.recent_rows

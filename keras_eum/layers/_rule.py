@@ -10,6 +10,7 @@ import numpy as np
 from keras import ops
 from scipy import special
 
+from keras_eum import _stored
 from keras_eum._base.backend import Tensor, to_numpy
 from keras_eum._goal.gains import Line, budget_of, over_views, select
 from keras_eum._goal.objective import views_of
@@ -43,15 +44,14 @@ class DecisionRule(keras.layers.Layer):
                 "A DecisionRule is not made by hand. Get one from `OMMA.freeze`, "
                 "`decisions.tune_thresholds` or `decisions.frank_wolfe`."
             )
-        stored, on_logits = dict(config.pop("stored")), config.pop("on_logits", False)
+        stored = dict(config.pop("stored"))
         super().__init__(**{**config, "dtype": "float32"})
         self.task, self.num_labels = stored["task"], stored["num_labels"]
         self.top_k, self.from_logits = stored["top_k"], stored["from_logits"]
         self._num_rules, self._full_matrix = stored["num_rules"], stored["full_matrix"]
         self._shifted = stored["shifted"]
-        # Release 0.1.0 stored none of these.
-        self._on_logits, self._turns = on_logits, stored.get("turns")
-        self._views = tuple(map(tuple, stored.get("views", ())))
+        self._on_logits, self._turns = stored["on_logits"], stored["turns"]
+        self._views = tuple(map(tuple, stored["views"]))
         self._budget = budget_of(self.task, self.num_labels, self.top_k)
         self.supports_masking = True
         num_rules, num_labels, full_matrix = self._num_rules, self.num_labels, self._full_matrix
@@ -104,11 +104,14 @@ class DecisionRule(keras.layers.Layer):
             "full_matrix": self._full_matrix,
             "shifted": self._shifted,
             "turns": self._turns,
+            "on_logits": self._on_logits,
+            "views": [list(view) for view in self._views],
         }
-        stored |= {"views": [list(view) for view in self._views]} if self._views else {}
-        # Release 0.1.0 would misread such a rule. It refuses a key outside `stored`.
-        unknown_to_it = {"on_logits": True} if self._on_logits else {}
-        return {**super().get_config(), "stored": stored, **unknown_to_it}
+        return {**super().get_config(), "stored": stored}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> DecisionRule:
+        return cls(**_stored.rule_config(config))
 
     def _gains(self, inputs: Any) -> tuple[Tensor, Tensor]:
         """What predicting each label is worth, `(n, m)`, and which rows are valid."""
@@ -168,11 +171,10 @@ def make_rule(
     else:
         stored = [_as_threshold(line, shift) if alone else _rescaled(line) for line in lines]
     sizes = {"num_labels": num_labels, "num_rules": len(lines), "full_matrix": full_matrix}
-    inputs = {"from_logits": from_logits or on_logits, "turns": turns}
+    inputs = {"from_logits": from_logits or on_logits, "on_logits": on_logits, "turns": turns}
     inputs["shifted"] = shift is not None and not alone
     rule = reused or DecisionRule(
-        on_logits=on_logits,
-        stored={"task": task, "top_k": top_k, "views": views, **sizes, **inputs},
+        stored={"task": task, "top_k": top_k, "views": views, **sizes, **inputs}
     )
     slopes, offsets = (np.stack(part) for part in zip(*stored, strict=True))
     weights = [slopes, offsets, mixture, np.zeros(num_labels) if shift is None else shift]

@@ -18,7 +18,7 @@ from sklearn.utils.validation import (
     validate_data,
 )
 
-from keras_eum import utilities
+from keras_eum import _stored, utilities
 from keras_eum._base import arguments
 from keras_eum._base.backend import on_tensorflow, to_numpy
 from keras_eum._base.keras_private import seeded_layers
@@ -95,13 +95,6 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         validation_scores_: The first network's held-out utility after each epoch.
         report_: The `report` of `keras_eum.fit`.
     """
-
-    # What pickles of earlier releases lack.
-    folds: int | str = 1
-    confidence: float | str | None = None
-    find_copies: bool = True
-    _kinds: frames.Kinds | None = None
-    _label_names: list[str] | None = None
 
     def __init__(
         self,
@@ -198,7 +191,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(_stored.estimator_state(state))
         if "model_" in state and not isinstance(self.model_, TableModel):  # of an earlier release
             names = getattr(self, "feature_names_in_", None)
             self._chain(*self.model_.layers, columns=None if names is None else list(names))

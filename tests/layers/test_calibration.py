@@ -180,10 +180,3 @@ def test_a_table_of_counts_equals_its_rows(rng):
     counts = np.array([970, 23, 410, 61, 130, 75, 17, 88])
     rows = np.repeat(np.arange(8), counts)
     np.testing.assert_allclose(adapted(p, y, counts)(p), adapted(p[rows], y[rows])(p), atol=2e-3)
-
-
-def test_a_scale_and_an_offset_alone_can_be_set():
-    layer = Calibration(from_logits=True)
-    layer.build((None, 1))
-    layer.set_weights([np.array([2.0]), np.array([-1.0])])
-    np.testing.assert_allclose(layer(np.array([[1.5]])), special.expit([[2.0]]), rtol=1e-6)

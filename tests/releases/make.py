@@ -1,9 +1,7 @@
 """Writes stored formats with their outputs: `python -m tests.releases.make FOLDER [PART ...]`."""
 
-import json
 import pickle
 import sys
-import tempfile
 from pathlib import Path
 
 import keras
@@ -12,7 +10,7 @@ import numpy as np
 import keras_eum as eum
 from keras_eum.sklearn import EUMClassifier, make_scorer
 from keras_eum.utilities._lookup import NAMED
-from tests.releases import since_0_2, smaller_kinds, surface
+from tests.releases import reopening, since_0_2, smaller_kinds
 from tests.support import money, network, own_f1, stream, table
 
 GOAL = eum.utilities.Constrained(
@@ -136,16 +134,8 @@ def states(folder):
         p, y = stream(options["task"], 700)
         omma = eum.layers.OMMA(utility, **options)
         omma.replay(p[100:], y[100:])
-        stored = surface.pause_and_resume(omma, p[:100], y[:100])
+        stored = reopening.pause_and_resume(omma, p[:100], y[:100])
         np.savez_compressed(folder / f"{name}.npz", **stored)
-
-
-def signatures(folder):
-    with tempfile.TemporaryDirectory() as scratch:
-        found = {"public": surface.public_signatures(), "exports": surface.exports(Path(scratch))}
-    for name, entries in found.items():
-        lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
-        (folder / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 @keras.saving.register_keras_serializable(package="tests")
@@ -154,7 +144,7 @@ def matrix_h_mean(c):
     return 1 / keras.ops.mean(1 / (recalls + 1e-6))
 
 
-PARTS = (pipeline, estimators, utilities, layers, running_counts, states, signatures)
+PARTS = (pipeline, estimators, utilities, layers, running_counts, states)
 PARTS += since_0_2.PARTS + smaller_kinds.PARTS
 
 

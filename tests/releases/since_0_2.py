@@ -11,7 +11,7 @@ import keras_eum as eum
 from keras_eum._tables.layers.bins import Bins, fitted_bins
 from keras_eum.sklearn import EUMClassifier
 from keras_eum.utilities import Constrained, Weighted
-from tests.releases import surface
+from tests.releases import reopening
 from tests.support import network, stream, table
 
 FLOOR = Constrained("precision", at_least={"recall": 0.7})
@@ -58,7 +58,7 @@ def later_states(folder):
         if name == "restarted":
             omma.restart_count()
         omma = omma.for_new_model() if name == "retrained" else omma
-        stored = surface.pause_and_resume(omma, p[:100], y[:100], context_for(utility, 100))
+        stored = reopening.pause_and_resume(omma, p[:100], y[:100], context_for(utility, 100))
         np.savez_compressed(folder / f"{name}.npz", **stored)
 
 

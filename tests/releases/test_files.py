@@ -1,6 +1,5 @@
 """Files that earlier releases wrote must keep opening, with the same outputs."""
 
-import json
 import pickle
 
 import keras
@@ -9,16 +8,14 @@ import pytest
 import tensorflow as tf
 
 import keras_eum as eum
-from tests.releases import surface
+from tests.releases import reopening
 from tests.releases.make import CONFUSION, GOAL, OPTIONS, STREAMS
-from tests.support import ROOT, counts_in
+from tests.support import ROOT, counts_in, run_python
 
 RELEASES, SLOW = ("0.1.0", "0.2.0"), pytest.mark.slow
-LATER = SLOW, surface.BY_KERAS_3_16
+LATER = SLOW, reopening.BY_KERAS_3_16
 # What release 0.1.0 reads from the two states of `bounds.npz`.
 THRESHOLDS = [[0.393516305], [0.36990839]]
-CONFIDENCE = {"decisions.tune_thresholds": "0.95", "fit": "'auto'"}
-CONFIDENCE["sklearn.EUMClassifier.__init__"] = "'auto'"
 
 
 @pytest.fixture(params=[RELEASES[0], *(pytest.param(one, marks=LATER) for one in RELEASES[1:])])
@@ -56,7 +53,7 @@ def test_a_model_with_omma_and_a_bare_state(folder, expected):
 def test_a_saved_model_and_a_fresh_export_are_interchangeable(folder, expected, tmp_path):
     model = keras.saving.load_model(folder / "decider.keras")
     new_state = eum.layers.OMMA(GOAL, num_labels=4, **OPTIONS).get_state()
-    for served in surface.stored_and_fresh(folder, model, tmp_path):
+    for served in reopening.stored_and_fresh(folder, model, tmp_path):
         answer = served.signatures["decide"](features=tf.constant(expected["x"]))
         np.testing.assert_array_equal(answer["decisions"], expected["decisions"])
         np.testing.assert_allclose(
@@ -75,7 +72,7 @@ def test_a_pickled_estimator(folder, expected):
 
 
 @pytest.mark.parametrize("name", ["constrained", "object"])
-@surface.BY_KERAS_3_16
+@reopening.BY_KERAS_3_16
 def test_pickled_estimators_and_scorers_with_utility_objects(name, folder):
     estimator, scorer = pickle.loads((folder / "estimators" / f"{name}.pickle").read_bytes())
     stored = np.load(folder / "estimators" / f"{name}.npz")
@@ -89,6 +86,14 @@ def test_pickled_estimators_and_scorers_with_utility_objects(name, folder):
     )
     estimator.set_params(hidden_units=16, max_epochs=20, learning_rate=0.03)
     assert estimator.fit(x, y).predict(x).shape == y.shape
+
+
+@pytest.mark.slow
+@reopening.BY_KERAS_3_16
+def test_a_new_process_finds_the_modules_that_a_pickle_names():
+    script = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')))"
+    stored = ROOT / "tests" / "releases" / "0.2.0" / "results" / "fitted.pickle"
+    assert run_python("-c", script, stored).startswith("<Fitted: ")
 
 
 def test_every_pickled_utility(folder):
@@ -110,7 +115,7 @@ def test_rules_and_calibrations(folder):
             np.testing.assert_allclose(layer(inputs), outputs, atol=1e-5, err_msg=name)
 
 
-@surface.BY_KERAS_3_16
+@reopening.BY_KERAS_3_16
 def test_running_counts_price_the_next_step(folder):
     folder = folder / "running_counts"
     stored = np.load(folder / "expected.npz")
@@ -135,7 +140,7 @@ def test_running_counts_price_the_next_step(folder):
 )
 def test_states_and_receipts(name, folder):
     stored, (utility, options) = np.load(folder / "states" / f"{name}.npz"), STREAMS[name]
-    surface.check_resumed(eum.layers.OMMA(utility, **options), stored)
+    reopening.check_resumed(eum.layers.OMMA(utility, **options), stored)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -158,28 +163,3 @@ def test_a_state_with_bounds_keeps_its_counts_and_its_rule_and_is_then_steered(f
     np.testing.assert_array_equal(*(counts_in(one.get_state(), 1)[0] for one in (omma, released)))
     released.set_state(eum.merge_states(stored["state"], [omma.get_state()]))
     assert released.thresholds() == pytest.approx(omma.thresholds())
-
-
-def new_default(name, parameter):
-    return [*parameter[:2], CONFIDENCE.get(name.removeprefix("keras_eum."), parameter[2])]
-
-
-def test_every_call_that_worked_still_binds(folder):
-    today = surface.public_signatures()
-    for name, released in json.loads((folder / "signatures" / "public.json").read_text()).items():
-        # A bound is now a promise by default.
-        released = [new_default(name, one) if one[0] == "confidence" else one for one in released]
-        by_position = [one for one in released if one[1] == "POSITIONAL_OR_KEYWORD"]
-        assert today[name][: len(by_position)] == by_position, name
-        assert [one for one in released if one not in today[name]] == [], name
-        added = [one for one in today[name] if one not in released]
-        assert all(default or kind.startswith("VAR_") for _, kind, default in added), name
-
-
-@pytest.mark.slow
-def test_exports_keep_their_signatures(tmp_path):
-    today = surface.exports(tmp_path)
-    for release in RELEASES:
-        listed = ROOT / "tests" / "releases" / release / "signatures" / "exports.json"
-        released = json.loads(listed.read_text())
-        assert {name: today[name] for name in released} == released, release

@@ -11,10 +11,10 @@ import pytest
 import tensorflow as tf
 
 import keras_eum as eum
-from tests.releases import surface
+from tests.releases import reopening
 from tests.releases.since_0_2 import HISTORIES, MONEY, inputs_of
 
-pytestmark = [pytest.mark.slow, surface.BY_KERAS_3_16]
+pytestmark = [pytest.mark.slow, reopening.BY_KERAS_3_16]
 
 
 @pytest.fixture(params=["0.2.0"])
@@ -27,7 +27,7 @@ def folder(request):
 def test_states_of_version_2(name, folder):
     stored, (utility, options) = np.load(folder / "later_states" / f"{name}.npz"), HISTORIES[name]
     assert stored["state"][0] == 2
-    surface.check_resumed(eum.layers.OMMA(utility, **options), stored)
+    reopening.check_resumed(eum.layers.OMMA(utility, **options), stored)
 
 
 @pytest.mark.parametrize("name", ["tuned", "frozen", "omma"])
@@ -44,7 +44,7 @@ def test_an_export_with_context(folder, tmp_path):
     stored = np.load(folder / "expected.npz")
     rows = {key: tf.constant(stored[key]) for key in ("probabilities", "amount")}
     model = keras.saving.load_model(folder / "omma.keras")
-    for served in surface.stored_and_fresh(folder, model, tmp_path):
+    for served in reopening.stored_and_fresh(folder, model, tmp_path):
         calls = served.signatures
         np.testing.assert_array_equal(calls["decide"](**rows)["decisions"], stored["decided"])
         np.testing.assert_allclose(calls["get_state"]()["state"], stored["next_state"], atol=1e-6)
@@ -86,7 +86,7 @@ def test_a_model_and_an_export_of_a_raw_table(folder, tmp_path):
     frame = pd.DataFrame(stored["columns"]).astype({"member": float}).fillna({"city": ""})
     columns = {name: tf.constant(frame[name].to_numpy()) for name in frame}
     model = keras.saving.load_model(folder / "model.keras")
-    for served in surface.stored_and_fresh(folder, model, tmp_path):
+    for served in reopening.stored_and_fresh(folder, model, tmp_path):
         answer = served.signatures["serving_default"](**columns)
         np.testing.assert_array_equal(answer["decisions"][:, 0], stored["predict"])
         expected = np.array(stored["predict_proba"])[:, 1:]

@@ -1,1 +1,5 @@
-"""The Keras layers that only the estimator's `model_` has."""
+"""The Keras layers that only the estimator's `model_` has. A saved one needs them registered."""
+
+from keras_eum._tables.layers import bins, columns, dropout, standardize
+
+__all__ = ["bins", "columns", "dropout", "standardize"]
