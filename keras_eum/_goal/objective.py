@@ -116,6 +116,7 @@ class Objective:
                 f"top_k={top_k}", "The full matrix needs one class a row: drop `top_k`."
             )
         self.built_in, self.identity = utility._built_in, utility._identity()
+        self.rate, self.averaged_rate = utility._rate(), utility._averaged_rate()
         self.range = (-np.inf, np.inf) if utility._lowest is None else (utility._lowest, 1.0)
         # How a built-in utility averages over labels, if it does.
         self.average = utility.average if isinstance(utility, Averaged) else None

@@ -7,21 +7,23 @@ from collections.abc import Callable
 from keras_eum._base.backend import Tensor, tf, when
 from keras_eum._goal.objective import Objective
 from keras_eum._rows.confusion import Counts, four_cells, mean_weights
+from keras_eum.utilities._rates import FLAGGED_SHARE
 
 # Rows that may be flagged beyond the cap, so that the first rows of a stream can be.
 ALLOWANCE = 5.0
-_SHARES = ("positive_rate", "positive_rate_micro", "positive_rate_macro")
 
 
 def kept(objective: Objective) -> list[int]:
     """The places of the limits that are such caps, if a flag can be withheld."""
     if objective.budget is not None and not objective.is_two_way:
         return []
-    names = _SHARES if objective.budget is None else ("positive_rate",)
+
+    def is_flagged_share(part: Objective) -> bool:
+        covers_all = objective.budget is None and part.average is not None
+        return (part.averaged_rate if covers_all else part.rate) == FLAGGED_SHARE
+
     pairs = enumerate(objective.bounded)
-    return [
-        k for k, (limit, part) in pairs if not limit.is_floor and part.unweighted.identity in names
-    ]
+    return [k for k, (cap, part) in pairs if not cap.is_floor and is_flagged_share(part.unweighted)]
 
 
 def room(

@@ -18,6 +18,7 @@ from keras_eum._statistics.intervals import (
     are_lopsided,
     reads_flagged_rows_only,
 )
+from keras_eum.utilities._rates import FLAGGED_SHARE
 
 _SMOOTHING = 0.5
 
@@ -58,7 +59,7 @@ def _of_counts(
     found = {}
     for name, quantity in quantities(objective).items():
         part, view = quantity.objective.unweighted, quantity.objective.view
-        needs_labels = not part.identity.startswith("positive_rate")
+        needs_labels = part.averaged_rate != FLAGGED_SHARE
         counts, squares, is_known = known if needs_labels else decided, None, alike
         if view:
             squares = in_view(counts, objective.views.index(squared(objective.views[view])))

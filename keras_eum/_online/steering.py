@@ -20,6 +20,7 @@ from keras_eum._base.backend import Tensor, gradient, tf
 from keras_eum._goal.objective import Objective, squared
 from keras_eum._online import caps
 from keras_eum._rows.confusion import Counts, four_cells, no_empty_cells, to_shares
+from keras_eum.utilities._rates import PRECISION
 
 # Time is counted in a bound's rarer events, such as the misses that a floor on recall allows.
 # An error in the threshold is undone over the first span, and a debt is repaid over the second.
@@ -131,9 +132,7 @@ def next_multipliers(
 
 def _on_precision(objective: Objective) -> np.ndarray:
     pairs = objective.bounded
-    return np.array(
-        [one.is_floor and part.unweighted.identity == "precision" for one, part in pairs]
-    )
+    return np.array([one.is_floor and part.unweighted.rate == PRECISION for one, part in pairs])
 
 
 def _split(objective: Objective, multipliers: Tensor) -> tuple[Tensor, Tensor]:

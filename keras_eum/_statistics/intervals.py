@@ -11,19 +11,8 @@ from keras_eum._base.backend import Tensor, is_array, tf
 from keras_eum._base.ops import ops
 from keras_eum._goal.objective import Objective
 from keras_eum._rows.confusion import Counts, four_cells
+from keras_eum.utilities._rates import PRECISION
 
-_TP, _FP, _FN, _TN = range(4)
-# The cells of a rate's hits, and of its misses. F1 is a rising function of Jaccard's index.
-_RATES = {
-    "recall": ([_TP], [_FN]),
-    "precision": ([_TP], [_FP]),
-    "specificity": ([_TN], [_FP]),
-    "false_positive_rate": ([_FP], [_TN]),
-    "positive_rate": ([_TP, _FP], [_FN, _TN]),
-    "accuracy": ([_TP, _TN], [_FP, _FN]),
-    "jaccard": ([_TP], [_FP, _FN]),
-    "f1": ([_TP], [_FP, _FN]),
-}
 _BISECTIONS = 50
 # Labels are lopsided if flagged and other rows get them at rates this far apart, beyond chance.
 _LOPSIDED_RATIO, _LOPSIDED_ERRORS = 1.1, 3.0
@@ -40,11 +29,12 @@ class Rate(NamedTuple):
 
     @classmethod
     def of(cls, objective: Objective, counts: Counts) -> Rate | None:
-        if not (objective.is_two_way and objective.identity in _RATES):
+        kind = objective.rate
+        if kind is None or not objective.is_two_way:
             return None
         cells = [cell[..., -1] for cell in four_cells(counts)]
-        hits, misses = (sum(cells[i] for i in side) for side in _RATES[objective.identity])
-        return cls(hits, misses, objective.identity == "f1")
+        hits, misses = (sum(cells[i] for i in side) for side in (kind.hits, kind.misses))
+        return cls(hits, misses, kind.doubles_hits)
 
     @property
     def value(self) -> Tensor:
@@ -108,9 +98,8 @@ def are_lopsided(labelled: tuple[Tensor, Tensor], decided: tuple[Tensor, Tensor]
 
 def reads_flagged_rows_only(objective: Objective) -> bool:
     part = objective.unweighted
-    if part.is_two_way:  # where an average also covers the other class
-        return part.identity == "precision"
-    return part.identity.startswith("precision") and part.average != "weighted"
+    # With two classes, an average also covers the unflagged one.
+    return (part.rate if part.is_two_way else part.averaged_rate) == PRECISION
 
 
 def _lowest(hits: Tensor, misses: Tensor, risk: float) -> Tensor:

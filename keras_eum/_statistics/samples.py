@@ -12,11 +12,11 @@ from scipy import sparse
 from keras_eum._goal.objective import Objective
 from keras_eum._rows.confusion import count, ratio, row_counts
 from keras_eum._statistics.intervals import Approximate, Estimate, Rate
+from keras_eum.utilities._rates import FP, TN
 
 # Beyond this, rows are left out a block at a time.
 _MOST_BLOCKS, _FEWEST_BLOCKS, _MOST_ENTRIES = 2000, 50, 2**22
 _MOST_TRIED_CELLS = 256
-_OF_ALL_ROWS, _OF_NEGATIVES = ("positive_rate", "accuracy"), ("false_positive_rate", "specificity")
 
 
 class Sample:
@@ -63,10 +63,10 @@ class Sample:
         """An empty group would have a recall of 0, and pass or fail for no reason."""
         for part in (part for part in objective.parts if part.view):
             own, names = self._views[part.view], " and ".join(objective.views[part.view])
-            name, kind, counted = part.unweighted.identity, "positive row", own.labels
-            if name in _OF_NEGATIVES:
+            rate, kind, counted = part.unweighted.rate, "positive row", own.labels
+            if rate and rate.among == {FP, TN}:
                 kind, counted = "negative row", 1 - own.labels
-            if name in _OF_ALL_ROWS or not own.weights.any():
+            if (rate and len(rate.among) == 4) or not own.weights.any():
                 kind, counted = "row", own.weights
             if not (own.weights * counted).any():
                 raise ValueError(

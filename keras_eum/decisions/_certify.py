@@ -29,10 +29,8 @@ from keras_eum.decisions._search import best
 from keras_eum.decisions._tuner import Tuner
 from keras_eum.layers._rule import DecisionRule
 from keras_eum.utilities import Constrained, Utility
+from keras_eum.utilities._rates import PRECISION
 
-# Whether flagging more rows raises the rate. Precision falls, though not at every step.
-_RISES = {"recall": True, "positive_rate": True, "false_positive_rate": True}
-_RISES |= {"specificity": False, "precision": False}
 # The surest few rows are too few to pass a test of precision, so it starts at several sizes.
 _FEWEST_FLAGGED, _GROWTHS = 20, (1, 3, 9, 27)
 # Of the way from a bound to a perfect score: rules are tuned for each, and mixed in between.
@@ -251,12 +249,13 @@ def _bounded(objective: Objective) -> list[Quantity]:
 
 
 def _is_precision(quantity: Quantity) -> bool:
-    return quantity.objective.identity == "precision"
+    return quantity.objective.rate == PRECISION
 
 
 def _direction(quantity: Quantity) -> int:
     """1 if the bound wants more flags, -1 if fewer, and 0 if that depends."""
-    rises, is_floor = _RISES.get(quantity.objective.identity), quantity.limits[0].is_floor
+    rate, is_floor = quantity.objective.rate, quantity.limits[0].is_floor
+    rises = rate and rate.rises_with_flags
     if rises is None or (_is_precision(quantity) and not is_floor):
         return 0
     return 1 if rises == is_floor else -1

@@ -12,7 +12,7 @@ from keras_eum._base.backend import Tensor
 from keras_eum._base.ops import ops
 from keras_eum._rows.confusion import Confusion, occurs, to_confusion
 from keras_eum._rows.tasks import Task
-from keras_eum.utilities import _formulas
+from keras_eum.utilities import _formulas, _rates
 from keras_eum.utilities._base import Utility
 
 AVERAGES = ("binary", "micro", "macro", "weighted")
@@ -45,6 +45,12 @@ class Averaged(Utility):
         if c.task == "multiclass":
             return _formulas.weighted_mean(values, occurs(c.tp + c.fp + c.fn))
         return ops.mean(values, axis=-1)
+
+    def _rate(self) -> _rates.RateKind | None:
+        return self._averaged_rate() if self.average == "binary" else None
+
+    def _averaged_rate(self) -> _rates.RateKind | None:
+        return None if self.average == "weighted" else _rates.OF_FORMULA.get(self._formula)
 
     def _averages_classes(self) -> bool:
         return self.average != "binary"
@@ -82,6 +88,9 @@ class FBeta(Averaged):
             arguments.one_of("average", average or "binary", AVERAGES),
             as_sklearn=True,
         )
+
+    def _averaged_rate(self) -> _rates.RateKind | None:
+        return _rates.F1 if self.beta == 1 and self.average != "weighted" else None
 
     def get_config(self) -> dict[str, Any]:
         return {"beta": self.beta, "average": self.average}

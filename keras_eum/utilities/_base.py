@@ -14,6 +14,7 @@ from keras_eum._base.backend import Tensor, dtype_of, eagerly, taking_arrays
 from keras_eum._base.warn import warn
 from keras_eum._rows.confusion import Confusion, Counts, MatrixNotBuilt, to_confusion, to_counts
 from keras_eum._rows.tasks import Task
+from keras_eum.utilities._rates import RateKind
 
 
 class Utility:
@@ -120,6 +121,14 @@ class Utility:
 
     def _unweighted(self) -> Utility:
         return self
+
+    def _rate(self) -> RateKind | None:
+        """The rate that it is, where each row is flagged or not."""
+        return None
+
+    def _averaged_rate(self) -> RateKind | None:
+        """The rate that it is for each label, if no label's weight depends on the truth."""
+        return self._rate()
 
     def _averages_classes(self) -> bool:
         """Whether `labels=` can narrow it."""

@@ -14,6 +14,7 @@ from keras_eum._base.backend import Tensor
 from keras_eum._rows.confusion import Confusion
 from keras_eum._rows.tasks import Task
 from keras_eum.utilities import _formulas as f
+from keras_eum.utilities import _rates
 from keras_eum.utilities._averaged import AVERAGES, Averaged, FBeta
 from keras_eum.utilities._base import FunctionUtility, Utility
 from keras_eum.utilities._subset import Subset
@@ -36,6 +37,9 @@ class _SingleLabel(Utility):
 
     def _smooth(self, confusion: Confusion) -> Tensor:
         return self._smooth_formula(confusion)
+
+    def _rate(self) -> _rates.RateKind | None:
+        return _rates.OF_FORMULA.get(self._formula)
 
     def _averages_classes(self) -> bool:
         return not self._is_agreement

@@ -15,6 +15,7 @@ from keras_eum._rows.confusion import Confusion, to_confusion
 from keras_eum._rows.tasks import Task
 from keras_eum.utilities import _formulas
 from keras_eum.utilities._base import Utility
+from keras_eum.utilities._rates import RateKind
 
 # Without any price, a label that is left out would be predicted for every row.
 _LEFT_OUT_WEIGHT = 1e-6
@@ -66,6 +67,9 @@ class Subset(Utility):
                 f"`labels` must be class numbers from 0 to {classes - 1}. Received: labels="
                 f"{self._labels}. Number them as the outputs' columns are."
             )
+
+    def _averaged_rate(self) -> RateKind | None:
+        return self._utility._averaged_rate()
 
     def _numbered(self, classes: Sequence[Any]) -> Utility:
         if unknown := [label for label in self._labels if label not in classes]:
