@@ -33,13 +33,13 @@ def split(
     np.minimum.at(rarest, units, classes)
     # Large groups are dealt first, so that small ones even the folds out.
     order = np.lexsort((rng.random(len(sizes)), -sizes, rarest))
-    telling = int((rarest < classes.max()).sum())
+    rare_units = int((rarest < classes.max()).sum())
     if folds is None:
-        folds = min(int(np.clip(round(1 / fraction), 2, 10)), telling)
+        folds = min(int(np.clip(round(1 / fraction), 2, 10)), rare_units)
         folds = folds if folds > 1 and _is_small(strata) else 1
-    if folds > max(1, telling):
+    if folds > max(1, rare_units):
         raise ValueError(
-            f"folds={folds} is more than the data can fill: only {telling} "
+            f"folds={folds} is more than the data can fill: only {rare_units} "
             f"{'rows' if groups is None else 'groups'} have a class but the commonest. "
             "Pass fewer folds, or folds='auto'."
         )

@@ -65,17 +65,17 @@ def train_all(
     recipe: Recipe,
     rng: np.random.Generator,
 ) -> list[Trained]:
-    bench, recipe, trained = None, replace(recipe, is_averaged=len(members) > 1), []
+    shared, recipe, trained = None, replace(recipe, is_averaged=len(members) > 1), []
     for number, (network, (train, held_out)) in enumerate(zip(members, folds, strict=True), 1):
         if recipe.verbose:
             print(f"Network {number} of {len(members)}")
-        if bench is None or not bench.suits(network, probe):
-            bench = Bench(network, objective, from_logits, recipe)
-        trained.append(bench.train(network, train, held_out, int(rng.integers(2**62))))
+        if shared is None or not shared.suits(network, probe):
+            shared = SharedStep(network, objective, from_logits, recipe)
+        trained.append(shared.train(network, train, held_out, int(rng.integers(2**62))))
     return trained
 
 
-class Bench:
+class SharedStep:
     """A compiled network that other networks of its architecture lend their variables to."""
 
     def __init__(
@@ -129,7 +129,7 @@ class Bench:
 
     @contextmanager
     def _lent(self, network: keras.Model) -> Iterator[None]:
-        """The bench has this network's variables, which then get its results."""
+        """The compiled network has this network's variables, which then get its results."""
         pairs = zip(self._network.variables, network.variables, strict=True)
         apart = [(own, theirs) for own, theirs in pairs if own is not theirs]
         own, theirs = [pair[0] for pair in apart], [pair[1] for pair in apart]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from keras_eum._base.backend import Tensor, tf
 from keras_eum._goal.objective import Objective
-from keras_eum._online.policy import Policy, Walk, doubled, scan
+from keras_eum._online.policy import Policy, Walk, as_float64, scan
 from keras_eum._online.requests import Batch
 from keras_eum._rows.confusion import Counts, row_counts
 
@@ -74,7 +74,7 @@ def walk(policy: Policy, start: Walk, rows: Batch, length: Tensor) -> tuple[Tens
         return table, totals, scale, rows_seen + 1 / scale, offsets
 
     table, offsets = _table(start.counts), tf.pad(start.offsets, [[0, 1]])
-    carry = table, tf.reduce_sum(table, axis=0), doubled(1), doubled(0), offsets
+    carry = table, tf.reduce_sum(table, axis=0), as_float64(1), as_float64(0), offsets
     decisions, (table, _, scale, rows_seen, offsets) = scan(decide, counted, carry, rows, length)
     counts = tf.unstack(scale * (table[:m] + rows_seen * true_negative), axis=-1)
     return decisions, start._replace(counts=tuple(counts), offsets=offsets[:-1])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from keras_eum._base.backend import Tensor, in_xla, tf
-from keras_eum._online.policy import Policy, Walk, doubled, scan
+from keras_eum._online.policy import Policy, Walk, as_float64, scan
 from keras_eum._online.requests import Batch
 from keras_eum._rows import confusion
 from keras_eum._rows.confusion import Counts, add
@@ -60,7 +60,7 @@ def _by_rows(policy: Policy, start: Walk, rows: Batch, length: Tensor) -> tuple[
         return {name: getattr(walk._replace(counts=walk.counts[:cells]), name) for name in changing}
 
     def completed(carry: dict[str, Any], done: Tensor) -> Walk:
-        counts, seen = carry["counts"], doubled(done)
+        counts, seen = carry["counts"], as_float64(done)
         if len(counts) == 3:
             new = seen if policy.decay == 1 else (1 - policy.fading(done)) / (1 - policy.decay)
             counts = *counts, tf.nn.relu(policy.aged(totals, done) + new - sum(counts))
@@ -75,7 +75,7 @@ def _by_rows(policy: Policy, start: Walk, rows: Batch, length: Tensor) -> tuple[
         return carried(policy.counted(completed(carry, i), row, decisions))
 
     if not (policy.correction_rate or policy.objective.limits or in_xla()):  # each op tells
-        rows = Batch(doubled(rows.p), policy.targets(rows, doubled(rows.p)), views=rows.views)
+        rows = Batch(as_float64(rows.p), policy.targets(rows, as_float64(rows.p)), views=rows.views)
     decisions, carry = scan(decide, counted, carried(start), rows, length)
     return decisions, completed(carry, length)
 

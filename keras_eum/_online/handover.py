@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from keras_eum._online.state import Later, Layout, State
+from keras_eum._online.state import Layout, Periods, State
 
 
 def restarted(state: State) -> State:
     """The rows so far go on setting the prices, and count toward nothing else."""
-    nothing, earlier = 0 * state.labelled, state.later.earlier + state.labelled + state.pending
-    later = Later(state.clock, state.later.changed, earlier, nothing, nothing)
-    return state._replace(labelled=nothing, pending=nothing, waiting=0 * state.waiting, later=later)
+    nothing, earlier = 0 * state.labelled, state.periods.earlier + state.labelled + state.pending
+    periods = Periods(state.clock, state.periods.changed, earlier, nothing, nothing)
+    return state._replace(
+        labelled=nothing, pending=nothing, waiting=0 * state.waiting, periods=periods
+    )
 
 
 def for_new_model(state: State, layout: Layout) -> State:
@@ -26,9 +28,9 @@ def for_new_model(state: State, layout: Layout) -> State:
             wide[3, counts.shape[-1] :] = counts[:, 0].sum()
         return wide
 
-    if later := state.later:
-        counts = later.earlier, later.recent_labelled, later.recent_pending
-        later = Later(later.started, state.clock, *map(widened, counts))
+    if periods := state.periods:
+        counts = periods.earlier, periods.recent_labelled, periods.recent_pending
+        periods = Periods(periods.started, state.clock, *map(widened, counts))
     labelled, pending = widened(state.labelled), widened(state.pending)
     offsets = np.zeros(layout.outputs * layout.corrected)
-    return state._replace(labelled=labelled, pending=pending, offsets=offsets, later=later)
+    return state._replace(labelled=labelled, pending=pending, offsets=offsets, periods=periods)

@@ -47,8 +47,8 @@ def merge_states(common: Any, states: Sequence[Any]) -> np.ndarray:
             f"`states[{rows.argmin()}]` has seen {-rows.min():g} rows fewer than `common`. Pass "
             "as `common` the state that every replica last started from."
         )
-    handovers = attrgetter("later.started", "later.changed")
-    if base.later and any(handovers(replica) != handovers(base) for replica in replicas):
+    handovers = attrgetter("periods.started", "periods.changed")
+    if base.periods and any(handovers(replica) != handovers(base) for replica in replicas):
         raise ValueError(
             "One of `states` had `restart_count` or `for_new_model` since `common`. Merge first, "
             "do that to the merged state, and give the result to every replica."
@@ -77,11 +77,11 @@ def merge_states(common: Any, states: Sequence[Any]) -> np.ndarray:
         multipliers=averaged([one.multipliers for one in replicas], rows),
         clock=base.clock + rows.sum(),
         waiting=np.maximum(base.waiting + sum(one.waiting - base.waiting for one in replicas), 0),
-        later=base.later
-        and base.later._replace(
-            earlier=base.later.earlier * decay ** rows.sum(),
-            recent_labelled=added("later.recent_labelled", layout.recent_decay),
-            recent_pending=added("later.recent_pending", layout.recent_decay),
+        periods=base.periods
+        and base.periods._replace(
+            earlier=base.periods.earlier * decay ** rows.sum(),
+            recent_labelled=added("periods.recent_labelled", layout.recent_decay),
+            recent_pending=added("periods.recent_pending", layout.recent_decay),
         ),
     )
     # The multipliers are the replicas', and so must be the mark that tells how to read them.

@@ -7,7 +7,7 @@ from typing import Any
 from keras_eum._base.backend import Tensor, gradient, tf
 from keras_eum._goal.objective import Objective, squared
 from keras_eum._online import caps
-from keras_eum._online.policy import Policy, doubled
+from keras_eum._online.policy import Policy, as_float64
 from keras_eum._online.state import State
 from keras_eum._rows.confusion import Counts, four_cells, in_view, to_shares, total_weight
 from keras_eum._statistics.figures import Quantity, quantities, unknown_unless
@@ -24,19 +24,19 @@ _SMOOTHING = 0.5
 
 
 def of_state(policy: Policy, state: State, confidence: float) -> dict[str, Any]:
-    objective, later = policy.objective, state.later
+    objective, periods = policy.objective, state.periods
     found = _of_counts(objective, state.labelled, state.pending, confidence, policy.decay == 1)
-    found["rows"] = state.clock - later.started if later else state.clock
+    found["rows"] = state.clock - periods.started if periods else state.clock
     decided, kept = tuple(tf.unstack(state.labelled + state.pending)), caps.kept(objective)
     for name, quantity in quantities(objective).items():
         if any(quantity.limits == [objective.limits[k]] for k in kept):
             # It is kept row by row, so it needs no test.
             rows = tf.reduce_mean(total_weight(_plain(objective, decided)))
             beyond = (found[name]["value"] - quantity.limits[0].bound) * rows - caps.ALLOWANCE
-            found[name]["holds"] = doubled(beyond < 1e-6) + 0 * beyond  # NaN before any row
+            found[name]["holds"] = as_float64(beyond < 1e-6) + 0 * beyond  # NaN before any row
     if policy.recent_decay:
         recent = _of_counts(
-            objective, later.recent_labelled, later.recent_pending, confidence, False
+            objective, periods.recent_labelled, periods.recent_pending, confidence, False
         )
         rows = tf.minimum(found["rows"], 1 / (1 - policy.recent_decay))
         found["recent"] = {"rows": rows, **recent}
@@ -48,7 +48,7 @@ def of_state(policy: Policy, state: State, confidence: float) -> dict[str, Any]:
 
 
 def estimate_from(objective: Objective, counts: Counts) -> Estimate:
-    return Rate.of(objective, counts) or _linearized(objective, tuple(map(doubled, counts)))
+    return Rate.of(objective, counts) or _linearized(objective, tuple(map(as_float64, counts)))
 
 
 def _of_counts(

@@ -29,7 +29,7 @@ class Walk(NamedTuple):
     offsets: Tensor
     multipliers: Tensor
     clock: Tensor
-    earlier: Counts = ()  # these three as in `Later`
+    earlier: Counts = ()  # these three as in `Periods`
     started: Tensor = None
     changed: Tensor = None
 
@@ -39,7 +39,7 @@ class Walk(NamedTuple):
         return add(self.counts, self.earlier, -1.0)
 
 
-def doubled(values: Tensor) -> Tensor:
+def as_float64(values: Tensor) -> Tensor:
     return tf.cast(values, tf.float64)
 
 
@@ -62,7 +62,7 @@ def scan(
         decided = decided.write(i, tf.cast(decisions, tf.float32))
         if in_xla():
             # It would decide again for each count, unless they read a place that it cannot tell.
-            decisions = doubled(decided.read(tf.minimum(i, length)))
+            decisions = as_float64(decided.read(tf.minimum(i, length)))
         return i + 1, counted(carry, row, i, decisions), decided
 
     decided = tf.TensorArray(tf.float32, tf.shape(rows.p)[0], element_shape=rows.p.shape[1:])
@@ -125,8 +125,8 @@ class Policy(NamedTuple):
         expected = wanted = self.added(unlabelled, p, decisions)
         if caps.kept(self.objective):
             wanted = self.added(unlabelled, p, self.decide(walk, row))
-        labels = None if row.labels is None else doubled(1)
-        multipliers = self.next_multipliers(walk, end, expected, wanted, doubled(1), labels)
+        labels = None if row.labels is None else as_float64(1)
+        multipliers = self.next_multipliers(walk, end, expected, wanted, as_float64(1), labels)
         return end._replace(multipliers=multipliers)
 
     def learns_offsets(self, rows: Batch) -> bool:
@@ -134,7 +134,7 @@ class Policy(NamedTuple):
 
     def corrected(self, rows: Batch, offsets: Tensor) -> Tensor:
         """`offsets` are those of the rows' own columns."""
-        p = doubled(rows.p)
+        p = as_float64(rows.p)
         return shift_logits(p, offsets, self.objective.task) if self.correction_rate else p
 
     def choose(self, counts: Counts, multipliers: Tensor, p: Tensor, rows: Batch) -> Tensor:
@@ -142,7 +142,7 @@ class Policy(NamedTuple):
         if rows.allowed is None:
             return select(gains, self.objective.budget)
         gains = tf.where(rows.allowed, gains, tf.constant(float("-inf"), tf.float64))
-        return select(gains, self.objective.budget, rows.indices) * doubled(rows.allowed)
+        return select(gains, self.objective.budget, rows.indices) * as_float64(rows.allowed)
 
     def smoothed(self, counts: Counts) -> Counts:
         return self.objective.smoothed(counts, self.smoothing)
@@ -152,9 +152,9 @@ class Policy(NamedTuple):
         if rows.labels is None:
             return countable(p)
         if rows.observed is None:
-            return doubled(rows.labels)
-        observed = doubled(rows.observed)
-        return observed * doubled(rows.labels) + (1 - observed) * countable(p)
+            return as_float64(rows.labels)
+        observed = as_float64(rows.observed)
+        return observed * as_float64(rows.labels) + (1 - observed) * countable(p)
 
     def added(self, rows: Batch, p: Tensor, decisions: Tensor) -> Counts:
         full_matrix = self.objective.full_matrix
@@ -166,13 +166,13 @@ class Policy(NamedTuple):
         return counts * (self.decay if rows is None else self.fading(rows))
 
     def fading(self, rows: Tensor) -> Tensor:
-        return tf.constant(self.decay, tf.float64) ** doubled(rows)
+        return tf.constant(self.decay, tf.float64) ** as_float64(rows)
 
     def surprises(self, rows: Batch, p: Tensor) -> tuple[Tensor, Tensor]:
         """How far each observed label was above its probability, and how far below."""
-        labels = doubled(rows.labels)
-        seen = tf.ones_like(labels) if rows.allowed is None else doubled(rows.allowed)
-        seen = seen if rows.observed is None else seen * doubled(rows.observed)
+        labels = as_float64(rows.labels)
+        seen = tf.ones_like(labels) if rows.allowed is None else as_float64(rows.allowed)
+        seen = seen if rows.observed is None else seen * as_float64(rows.observed)
         return seen * labels * (1 - p), seen * (1 - labels) * p
 
     def next_offsets(self, offsets: Tensor, above: Tensor, below: Tensor) -> Tensor:
@@ -203,9 +203,9 @@ class Policy(NamedTuple):
         stages = [(middle, wanted, rows)]
         if labels is not None:
             stages.append((end, add(end.counts, middle.counts, -1.0), labels))
-        before = steering.Standing.at(objective, start.counts, self.smoothing)
+        before = steering.PricedCounts.at(objective, start.counts, self.smoothing)
         for walk, change, size in stages:
-            after = steering.Standing.at(objective, walk.counts, self.smoothing)
+            after = steering.PricedCounts.at(objective, walk.counts, self.smoothing)
             change, counted = (steering.cells_of(objective, one) for one in (change, walk.bounded))
             move = steering.Move(change, size, walk is end, counted, end.clock - end.changed)
             multipliers = steering.next_multipliers(objective, before, after, multipliers, move)

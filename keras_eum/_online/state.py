@@ -3,7 +3,7 @@
 Version 1 is, in order: the header (`_HEADER`), the labelled counts, the pending counts,
 a logit offset for each label if there is a correction, and a multiplier for each limit.
 Counts are tp, fp, fn and tn for all labels in turn, or the full matrix row by row.
-Version 2 goes on with the decay of the recent counts, and then the fields of `Later`.
+Version 2 goes on with the decay of the recent counts, and then the fields of `Periods`.
 
 A layer that may come to need version 2 works in it, and writes version 1 while the rest is zero.
 
@@ -42,7 +42,9 @@ _HEADER = (
     "waiting",
 )
 DECAY = _HEADER.index("decay")
-_PARTS_OF_VERSION_1 = 5
+_PARTS: tuple[str, ...] = ("header", "labelled", "pending", "offsets", "multipliers")
+_PARTS_OF_VERSION_1 = len(_PARTS)
+_PARTS += ("periods_header", "earlier", "recent_labelled", "recent_pending")
 _MARK_UNIT, _MARKS = 2.0**-46, 2**14
 _MARK_RANGE = _MARK_UNIT * (_MARKS + 1)
 _OTHER_GOAL = "was counted for another goal, with other bounds or weights"
@@ -50,8 +52,8 @@ _OTHER_GOAL_REMEDY = "Use the same utility, or start afresh with `replay`."
 _REMEDY = "Pass a state from `get_state` of a layer with the same task, labels and options."
 
 
-class Later(NamedTuple):
-    """What version 2 adds."""
+class Periods(NamedTuple):
+    """Where the count and the model last began, and the counts before and lately. Version 2."""
 
     started: Tensor  # the clock at `restart_count`
     changed: Tensor  # the clock at `for_new_model`
@@ -67,7 +69,7 @@ class State(NamedTuple):
     multipliers: Tensor
     clock: Tensor  # rows seen
     waiting: Tensor  # rows decided, and not yet labelled
-    later: Any = ()  # a `Later`, where the layout has room for one
+    periods: Any = ()  # a `Periods`, where the layout keeps them
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class Layout:
         sound = labels >= 1 and limits >= 0 and len(values) == layout.size_of(int(version))
         if sound and version == 2:
             layout = replace(layout, recent_decay=values[layout.size_of(1)])
-            sound = layout.has_room and layout.recent_decay < 1
+            sound = layout.keeps_periods and layout.recent_decay < 1
         if not (sound and 0 < decay <= 1):
             raise ValueError(
                 f"`{name}` does not match its own header {values[: DECAY + 1]}. {_REMEDY}"
@@ -115,7 +117,7 @@ class Layout:
         return layout, values
 
     @property
-    def has_room(self) -> bool:
+    def keeps_periods(self) -> bool:
         """Whether the working vector is of version 2."""
         return bool(self.num_limits or self.corrected or self.recent_decay or self.has_views)
 
@@ -142,7 +144,7 @@ class Layout:
             pairs = ((key, getattr(layout, key), getattr(self, key)) for key in keys)
             details = "; ".join(f"{key} is {a!r}, not {b!r}" for key, a, b in pairs if a != b)
             raise ValueError(f"`{name}` does not fit: {details}. {_REMEDY}")
-        if layout.has_room and not self.has_room:
+        if layout.keeps_periods and not self.keeps_periods:
             raise ValueError(
                 f"`{name}` counts recent rows apart. Give the layer `recent_rows` too."
             )
@@ -168,7 +170,7 @@ class Layout:
 
     def widened(self, vector: Tensor) -> Tensor:
         """A stored vector in the working version. Recent counts stay only if they are kept up."""
-        if not self.has_room:
+        if not self.keeps_periods:
             return vector
         first, size = self.size_of(1), self.size_of(2)
         kept = min(vector.shape[0], size if self.recent_decay else size - 2 * self._sizes[-1])
@@ -180,7 +182,7 @@ class Layout:
         """A working vector in that version; unless given, in the first that loses nothing."""
         first = self.size_of(1)
         is_needed = (self.has_views or vector[first:].any()) if version is None else version == 2
-        if is_needed or not self.has_room:
+        if is_needed or not self.keeps_periods:
             return vector
         return ops.concatenate([constant(np.ones(1), vector), vector[1:first]])
 
@@ -195,14 +197,18 @@ class Layout:
         """What to add for a call that led from `before` to `new`, even if others came between."""
         if self.decay == 1 and not self.recent_decay:
             return new - before
-        clock, own, recent = _HEADER.index("clock"), self.decay, self.recent_decay or 1
-        decays = np.repeat([1, own, own, 1, 1, 1, own, recent, recent], self._sizes)
+        clock, recent = _HEADER.index("clock"), self.recent_decay or 1
+        decays = self._entries(
+            1,
+            **dict.fromkeys(("labelled", "pending", "earlier"), self.decay),
+            **dict.fromkeys(("recent_labelled", "recent_pending"), recent),
+        )
         forgotten = 1 - constant(decays[: new.shape[0]], new) ** (new[clock] - before[clock])
         return new - before - forgotten * (read_again() - before)
 
     def unpack(self, vector: Tensor) -> State:
         sizes = [DECAY + 1, 1, 1, *self._sizes[1:_PARTS_OF_VERSION_1]]
-        sizes += [1, 1, 1, *self._sizes[-3:]] * self.has_room
+        sizes += [1, 1, 1, *self._sizes[-3:]] * self.keeps_periods
         _, clock, waiting, *parts = ops.split(vector, np.cumsum(sizes[:-1]).tolist())
 
         def shaped(shape: tuple[int, ...], *parts: Tensor) -> list[Tensor]:
@@ -211,16 +217,16 @@ class Layout:
         state = State(
             *shaped(self._counts_shape, *parts[:2]), *parts[2:4], *shaped((), clock, waiting)
         )
-        if not self.has_room:
+        if not self.keeps_periods:
             return state
-        later = *shaped((), *parts[5:7]), *shaped(self._counts_shape, *parts[7:])
-        return state._replace(later=Later(*later))
+        periods = *shaped((), *parts[5:7]), *shaped(self._counts_shape, *parts[7:])
+        return state._replace(periods=Periods(*periods))
 
     def pack(self, state: State, origin: Tensor) -> Tensor:
         """`origin` is the vector that the state grew from, whose header it keeps."""
         parts = [state.clock, state.waiting, *state[:4]]
-        if self.has_room:
-            parts += [constant(np.array(self.recent_decay), origin), *state.later]
+        if self.keeps_periods:
+            parts += [constant(np.array(self.recent_decay), origin), *state.periods]
         flat = (part if len(part.shape) == 1 else ops.reshape(part, [-1]) for part in parts)
         decay = constant(np.array([self._marked]), origin) if self.goal else origin[DECAY:][:1]
         return ops.concatenate([origin[:DECAY], decay, *flat])
@@ -235,6 +241,10 @@ class Layout:
         first = [len(_HEADER), counts, counts, self.outputs * self.corrected, self.num_limits]
         return [*first, 3, counts, counts, counts]
 
+    def _entries(self, otherwise: float, **by_part: float) -> np.ndarray:
+        """A number for each entry of a version 2 vector."""
+        return np.repeat([by_part.get(part, otherwise) for part in _PARTS], self._sizes)
+
     def _fixed(self, version: int) -> np.ndarray:
         flags = [self.full_matrix, self.corrected, self.num_limits]
         return np.array([version, TASKS.index(self.task), self.num_labels, *flags], "float64")
@@ -248,7 +258,7 @@ class Layout:
 
     @property
     def _lowest(self) -> np.ndarray:
-        return np.repeat([0, 0, 0, -np.inf, 0, 0, 0, 0, 0], self._sizes)
+        return self._entries(0, offsets=-np.inf)
 
 
 def has_mark(state: np.ndarray) -> bool:

@@ -47,7 +47,7 @@ class Steered(Objective):
         return self.parts[0].smooth_value(shares) - self.penalty_unit(shares) * penalty
 
 
-class Standing(NamedTuple):
+class PricedCounts(NamedTuple):
     """Counts as cells `(4, views)`, and what one more unit of weight in each is worth."""
 
     cells: Tensor  # smoothed
@@ -57,7 +57,7 @@ class Standing(NamedTuple):
     harms: Tensor  # (limits, 4, views): how much each violation grows
 
     @classmethod
-    def at(cls, objective: Objective, raw: Counts, smoothing: float) -> Standing:
+    def at(cls, objective: Objective, raw: Counts, smoothing: float) -> PricedCounts:
         def counts(at: Counts) -> Counts:
             (cells,) = at
             if objective.full_matrix:
@@ -87,7 +87,7 @@ class Standing(NamedTuple):
 
 
 class Move(NamedTuple):
-    """What happened between two standings, as cells."""
+    """What happened between two `PricedCounts`, as cells."""
 
     change: Tensor
     rows: Tensor  # that it is about
@@ -101,7 +101,7 @@ def cells_of(objective: Objective, counts: Counts) -> Tensor:
 
 
 def next_multipliers(
-    objective: Objective, before: Standing, after: Standing, multipliers: Tensor, move: Move
+    objective: Objective, before: PricedCounts, after: PricedCounts, multipliers: Tensor, move: Move
 ) -> Tensor:
     weights, own = _typical_rows(objective, after.cells), _own_views(objective)
     usual, excess = _split(objective, multipliers)
@@ -111,9 +111,9 @@ def next_multipliers(
     threshold = tf.clip_by_value(threshold, _LEAST_THRESHOLD, 1 - _LEAST_THRESHOLD)
     # 1 where a bound gains by a lower threshold.
     lowers = (_gain(harms, threshold) < 0) & ~_on_precision(objective)
-    sides = tf.where(lowers, _doubled(1), _doubled(-1))
+    sides = 2 * tf.cast(lowers, tf.float64) - 1
     was_seen, is_seen = (tf.linalg.matvec(own, one.totals) > 0 for one in (before, after))
-    threshold = tf.where(was_seen | move.is_news, threshold, _doubled(_FIRST_THRESHOLD))
+    threshold = tf.where(was_seen | move.is_news, threshold, np.float64(_FIRST_THRESHOLD))
     steps = _steps(objective, after, move, own * weights, excess > 0)
     wanted = 1 / (1 + (1 / threshold - 1) * tf.exp(sides * steps))
     prices, harms = after.for_rows(weights, usual, excess)
@@ -160,7 +160,7 @@ def _typical_rows(objective: Objective, cells: Tensor) -> Tensor:
 
 
 def _steps(
-    objective: Objective, now: Standing, move: Move, weights: Tensor, is_lifted: Tensor
+    objective: Objective, now: PricedCounts, move: Move, weights: Tensor, is_lifted: Tensor
 ) -> Tensor:
     """For each bound, a Newton step in the threshold's logit; positive toward safety.
 
@@ -209,7 +209,3 @@ def _gain(prices: Tensor, p: Tensor | float) -> Tensor:
     """Of flagging a row of probability `p`."""
     tp, fp, fn, tn = tf.unstack(prices, axis=-1)
     return p * (tp - fn) + (1 - p) * (fp - tn)
-
-
-def _doubled(value: float) -> Tensor:
-    return tf.constant(value, tf.float64)

@@ -7,7 +7,7 @@ from typing import Any
 from keras_eum._base.backend import Tensor, tf
 from keras_eum._goal.gains import Line
 from keras_eum._online import candidates, dense
-from keras_eum._online.policy import Policy, Walk, countable, doubled
+from keras_eum._online.policy import Policy, Walk, as_float64, countable
 from keras_eum._online.requests import Batch
 from keras_eum._online.state import State
 from keras_eum._online.steering import Steered
@@ -23,39 +23,45 @@ def advance(policy: Policy, state: State, rows: Batch, length: Tensor) -> tuple[
     """Decides the first `length` rows in turn. Each is counted, as pending if it has no label."""
     decisions, end = _form(rows).walk(policy, _walk_of(state), rows, length)
     labelled, pending = policy.aged(state.labelled, length), policy.aged(state.pending, length)
-    counts, waiting, later = tf.stack(end.counts), state.waiting, _aged(policy, state.later, length)
-    counts = counts - later.earlier if later else counts
+    counts, waiting, periods = (
+        tf.stack(end.counts),
+        state.waiting,
+        _aged(policy, state.periods, length),
+    )
+    counts = counts - periods.earlier if periods else counts
 
     def counts_where(shown: Tensor, targets: Tensor, policy: Policy) -> Tensor:
-        weights = shown * doubled(ages >= 0) * policy.fading(tf.nn.relu(ages))
+        weights = shown * as_float64(ages >= 0) * policy.fading(tf.nn.relu(ages))
         return _count(policy, rows, targets, decisions, weights)
 
     if rows.observed is not None or policy.recent_decay:
         ages = length - 1 - tf.range(tf.shape(rows.p)[0])[:, None]
-        observed = doubled(rows.labels is not None if rows.observed is None else rows.observed)
+        observed = as_float64(rows.labels is not None if rows.observed is None else rows.observed)
     if rows.labels is None:
-        pending, waiting = tf.nn.relu(counts - labelled), waiting + doubled(length)
+        pending, waiting = tf.nn.relu(counts - labelled), waiting + as_float64(length)
     elif rows.observed is None:
         labelled = tf.nn.relu(counts - pending)
     else:
         labelled += counts_where(observed, rows.labels, policy)
         pending = tf.nn.relu(counts - labelled)
-        waiting += doubled(length) - tf.reduce_sum(_any_label(observed * doubled(ages >= 0)))
+        waiting += as_float64(length) - tf.reduce_sum(_any_label(observed * as_float64(ages >= 0)))
     if policy.recent_decay:
         recent, p = _recent(policy), _form(rows).corrected(policy, state.offsets, rows)
         known = 0 if rows.labels is None else counts_where(observed, rows.labels, recent)
-        later = later._replace(
-            recent_labelled=recent.aged(later.recent_labelled, length) + known,
-            recent_pending=recent.aged(later.recent_pending, length)
+        periods = periods._replace(
+            recent_labelled=recent.aged(periods.recent_labelled, length) + known,
+            recent_pending=recent.aged(periods.recent_pending, length)
             + counts_where(1 - observed, p, recent),
         )
-    clock = state.clock + doubled(length)
-    return decisions, State(labelled, pending, end.offsets, end.multipliers, clock, waiting, later)
+    clock = state.clock + as_float64(length)
+    return decisions, State(
+        labelled, pending, end.offsets, end.multipliers, clock, waiting, periods
+    )
 
 
 def receipt(policy: Policy, state: State, rows: Batch) -> Tensor:
     """For rows about to be decided: when each was, and as what it was counted."""
-    parts = [state.clock + doubled(tf.range(tf.shape(rows.p)[0])[:, None] + 1)]
+    parts = [state.clock + as_float64(tf.range(tf.shape(rows.p)[0])[:, None] + 1)]
     if policy.correction_rate:
         parts.append(_form(rows).corrected(policy, state.offsets, rows))
     return tf.concat(parts, axis=-1)
@@ -65,9 +71,9 @@ def feedback(policy: Policy, state: State, rows: Batch) -> State:
     """Moves rows from the pending counts to the labelled ones."""
     form = _form(rows)
     p = form.corrected(policy, state.offsets, rows)
-    observed = tf.ones_like(p[:, :1]) if rows.observed is None else doubled(rows.observed)
-    if state.later and rows.decided_at is not None:
-        observed *= doubled(rows.decided_at > state.later.started)[:, None]
+    observed = tf.ones_like(p[:, :1]) if rows.observed is None else as_float64(rows.observed)
+    if state.periods and rows.decided_at is not None:
+        observed *= as_float64(rows.decided_at > state.periods.started)[:, None]
     seen = _any_label(observed)
     # Rows that no `decide` announced, as after a pure call, take their turn on the clock now.
     new_rows = tf.nn.relu(tf.reduce_sum(seen) - state.waiting)
@@ -87,17 +93,23 @@ def feedback(policy: Policy, state: State, rows: Batch) -> State:
         return labelled + known, tf.nn.relu(pending - expected), expected
 
     labelled, pending, expected = moved(policy, ages, state.labelled, state.pending)
-    later = _aged(policy, state.later, new_rows)
+    periods = _aged(policy, state.periods, new_rows)
     if policy.recent_decay:
-        recent = moved(_recent(policy), recent_ages, later.recent_labelled, later.recent_pending)
-        later = later._replace(recent_labelled=recent[0], recent_pending=recent[1])
+        recent = moved(
+            _recent(policy), recent_ages, periods.recent_labelled, periods.recent_pending
+        )
+        periods = periods._replace(recent_labelled=recent[0], recent_pending=recent[1])
     new = state._replace(
-        labelled=labelled, pending=pending, clock=state.clock + new_rows, later=later
+        labelled=labelled, pending=pending, clock=state.clock + new_rows, periods=periods
     )
     new = new._replace(waiting=tf.nn.relu(state.waiting - tf.reduce_sum(seen)))
     if policy.correction_rate:
         # The errors of the model before say nothing about this one's.
-        own = 1.0 if rows.decided_at is None else doubled(rows.decided_at > later.changed)[:, None]
+        own = (
+            1.0
+            if rows.decided_at is None
+            else as_float64(rows.decided_at > periods.changed)[:, None]
+        )
         surprises = (form.by_label(policy, rows, own * one) for one in policy.surprises(rows, p))
         new = new._replace(offsets=policy.next_offsets(state.offsets, *surprises))
     if policy.objective.limits:
@@ -132,14 +144,16 @@ def _form(rows: Batch) -> Any:
 
 def _walk_of(state: State) -> Walk:
     counts, rest = state.labelled + state.pending, (state.offsets, state.multipliers, state.clock)
-    if not (later := state.later):
+    if not (periods := state.periods):
         return Walk(tuple(tf.unstack(counts)), *rest)
-    counts, earlier = (tuple(tf.unstack(one)) for one in (counts + later.earlier, later.earlier))
-    return Walk(counts, *rest, earlier, later.started, later.changed)
+    counts, earlier = (
+        tuple(tf.unstack(one)) for one in (counts + periods.earlier, periods.earlier)
+    )
+    return Walk(counts, *rest, earlier, periods.started, periods.changed)
 
 
-def _aged(policy: Policy, later: Any, rows: Tensor) -> Any:
-    return later and later._replace(earlier=policy.aged(later.earlier, rows))
+def _aged(policy: Policy, periods: Any, rows: Tensor) -> Any:
+    return periods and periods._replace(earlier=policy.aged(periods.earlier, rows))
 
 
 def _recent(policy: Policy) -> Policy:
@@ -147,8 +161,8 @@ def _recent(policy: Policy) -> Policy:
 
 
 def _count(policy: Policy, rows: Batch, *entries: Tensor) -> Tensor:
-    return tf.stack(_form(rows).count(policy, rows, *map(doubled, entries)))
+    return tf.stack(_form(rows).count(policy, rows, *map(as_float64, entries)))
 
 
 def _any_label(observed: Tensor) -> Tensor:
-    return doubled(tf.reduce_any(observed > 0, axis=-1))
+    return as_float64(tf.reduce_any(observed > 0, axis=-1))

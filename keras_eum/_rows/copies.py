@@ -37,7 +37,7 @@ _MATERIAL_SHIFT = 1.2
 # Real data has duplicates: twice the training rows' own share, this share, and this many more.
 _SHARED_ANYWAY, _SHARED_ROWS = 0.01, 3
 # Scores alone show less: ties must agree this often where their neighbours do not, ...
-_FEWEST_TELLING_TIES = 10
+_FEWEST_TIES_AT_BORDERS = 10
 # ... and make a class's counts this much less certain.
 _LEAST_INFLATION = 1.2
 
@@ -135,14 +135,14 @@ def scored_once(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     order = np.argsort(scores[found.first, 0], kind="stable")
     order = order[~found.is_mixed[order]]
     is_tie, differs = sizes[order] > 1, np.diff(found.classes[order]) != 0
-    telling = (is_tie[1:] | is_tie[:-1])[differs].sum()
+    ties_at_borders = (is_tie[1:] | is_tie[:-1])[differs].sum()
     mixed = len(np.unique(prints.rows[found.first[found.is_mixed]]))
     is_copied = (sizes > 1) & ~found.is_mixed & ~found.recurring()
     inflation = found.total(sizes * np.where(is_copied, sizes, 1)) / found.total(sizes)
     if (
         len(sizes) < _FEWEST_DISTINCT_ROWS
-        or telling < _FEWEST_TELLING_TIES
-        or mixed > _MOST_DISAGREEMENT * telling / 2
+        or ties_at_borders < _FEWEST_TIES_AT_BORDERS
+        or mixed > _MOST_DISAGREEMENT * ties_at_borders / 2
         or inflation.max() < _LEAST_INFLATION
     ):
         return everything

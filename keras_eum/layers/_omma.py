@@ -261,7 +261,7 @@ class OMMA(StreamingLayer):
         out if it has their `receipt`. Without one, it would count as new rows. The layer must have
         bounds, context, a correction or `recent_rows`.
         """
-        if not self._running().store.layout.has_room:
+        if not self._running().store.layout.keeps_periods:
             raise ValueError(
                 f"utility={self.utility.name!r} has no bound to count toward. To start only the "
                 "report afresh, make the layer with `recent_rows`."
@@ -394,7 +394,7 @@ def _no_label_count() -> ValueError:
 def _warn_if_in_debt(policy: Policy, state: State) -> None:
     """A state of release 0.1.0 does not name its goal, and may have gone beyond a cap."""
     objective, counts = policy.objective, tuple(state.labelled + state.pending)
-    if not objective.limits or (rows := state.clock - state.later.started) < 100:
+    if not objective.limits or (rows := state.clock - state.periods.started) < 100:
         return
     over_cap = caps.kept(objective) and caps.room(objective, counts, rows, policy.decay) < 0
     if over_cap or np.max(objective.violations(counts)) > _FAR_OFF:
