@@ -289,7 +289,7 @@ def test_pandas_rows_in_different_orders_are_refused():
     p, y = stream("binary", 20)
     p, y = pd.DataFrame(p), pd.Series(y)
     for call in entry_points("binary"):
-        with pytest.raises(ValueError, match=r"indexes of .* disagree.*\.loc\["):
+        with pytest.raises(ValueError, match=r"indexes of .* disagree.*\.align\("):
             call(y[::-1], p)
         with warnings.catch_warnings(action="error", category=UserWarning):
             call(y.set_axis(y.index + 100), p)
