@@ -1,4 +1,4 @@
-"""Every use of a private Keras name. `tests/test_keras_private.py` guards each."""
+"""Every use of a private Keras name. `tests/base/test_keras_private.py` guards each."""
 
 from __future__ import annotations
 
