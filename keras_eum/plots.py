@@ -40,7 +40,7 @@ def utility_curve(
     sample_weight: Any = None,
     ax: Any = None,
     from_logits: bool = False,
-    confidence: float | None = 0.95,
+    confidence: float | None = arguments.CONFIDENCE,
 ) -> Any:
     """The utility against the threshold, with the chosen point marked.
 
@@ -135,7 +135,7 @@ def stream_history(
     *,
     n_points: int = 100,
     ax: Any = None,
-    confidence: float | None = 0.95,
+    confidence: float | None = arguments.CONFIDENCE,
 ) -> Any:
     """The running utility and the thresholds as a copy of `omma` replays a stream.
 

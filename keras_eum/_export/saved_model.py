@@ -25,7 +25,6 @@ from keras_eum.layers._rule import context_names
 
 # What `decide` may return, and `feedback` then takes.
 _ECHOED = ("probabilities", "decisions", "indices", "receipt", "mask")
-_CONFIDENCE = 0.95
 _UNFIT_FOR_REST = ("feedback", "report", "get_state", "reset")
 
 
@@ -244,5 +243,5 @@ class _Adapting:
     def _report(self, inputs: Named) -> Named:
         runner = self._runner_for(inputs, self._runner.reader)
         with on_host():
-            found = monitoring.of_state(runner.policy, runner.state(), _CONFIDENCE)
+            found = monitoring.of_state(runner.policy, runner.state(), arguments.CONFIDENCE)
         return {".".join(path): one for path, one in keras.tree.flatten_with_path(found)}

@@ -26,8 +26,6 @@ from keras_eum._statistics.figures import Report
 from keras_eum.data._epochs import shared_seed
 from keras_eum.utilities._lookup import UtilityLike
 
-_PROBED_ROWS = 64
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fitted:
@@ -152,8 +150,8 @@ def fit(
 
     with seeded_layers(seed):
         known = given.batches
-        spread = known.rows[:: max(1, math.ceil(len(known.rows) / _PROBED_ROWS))]
-        probe, labels, _ = next(iter(known.only(spread, _PROBED_ROWS)))
+        spread = known.rows[:: max(1, math.ceil(len(known.rows) / networks.PROBED_ROWS))]
+        probe, labels, _ = next(iter(known.only(spread, networks.PROBED_ROWS)))
         members = [networks.new_network(build_network, [], probe)]
         outputs = members[0](probe, training=False)
         logits = networks.gives_logits(members[0], outputs) if from_logits is None else from_logits

@@ -18,6 +18,9 @@ from keras_eum._export.model_inputs import find_inputs
 from keras_eum._rows.pairing import in_column_order
 from keras_eum._rows.tasks import Task
 
+# The batch that a new network is built on, and tried with.
+PROBED_ROWS = 64
+
 
 def new_network(build: Callable[[], Any], others: list[keras.Model], probe: Any) -> keras.Model:
     """A built network that shares nothing trainable, which would have seen its held-out rows."""

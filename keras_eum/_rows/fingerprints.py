@@ -45,6 +45,10 @@ def joined(prints: Sequence[Prints]) -> Prints:
     return Prints(*map(np.concatenate, zip(*prints, strict=True)))
 
 
+def has_text_columns(table: Any) -> bool:
+    return hasattr(table, "columns") and any(dtype.kind not in "biuf" for dtype in table.dtypes)
+
+
 def is_list_of_inputs(table: Any, num_rows: int) -> bool:
     return isinstance(table, list) and all(
         tuple(getattr(part, "shape", ()))[:1] == (num_rows,) for part in table
@@ -65,7 +69,7 @@ def _leaves(table: Any, num_rows: int) -> Iterator[Any]:
     """The arrays of a table, each with a row for each of its rows."""
     if isinstance(table, Mapping):
         parts = [table[key] for key in sorted(table, key=str)]
-    elif hasattr(table, "columns") and any(one.kind not in "biuf" for one in table.dtypes):
+    elif has_text_columns(table):
         parts = [table[key] for key in sorted(table.columns, key=str)]
     elif isinstance(table, tuple) or is_list_of_inputs(table, num_rows):
         parts = list(table)

@@ -25,22 +25,22 @@ def check_both_kinds(name: str, labels: np.ndarray, weights: np.ndarray) -> None
         )
 
 
-def check_not_backwards(rows: ValidationRows) -> None:
+def check_not_backwards(rows: ValidationRows, *, each_column: bool = False) -> None:
     """By ranks, which a few extreme scores cannot decide."""
     taken = slice(None, None, rows.labels.size // _RANKED_ENTRIES + 1)
-    labels, weights = rows.labels[taken], rows.weights[taken]
-    if _agreement(ranks_of(rows.outputs[taken]), labels, weights) < -_BACKWARDS:
+    ranks, labels = ranks_of(rows.outputs[taken]), rows.labels[taken]
+    weights = np.broadcast_to(rows.weights[taken], labels.shape)
+    if _agreement(ranks, labels, weights) < -_BACKWARDS:
         raise ValueError(
             "`probabilities` must rise with the label. Received: scores that are lower for "
             "positive rows than for the others. Pass the positive class's column, or 1 - p; with "
             "several columns, put them in the order of the classes."
         )
+    if each_column:
+        _check_each_column(ranks, labels, weights)
 
 
-def check_no_column_backwards(rows: ValidationRows) -> None:
-    taken = slice(None, None, rows.labels.size // _RANKED_ENTRIES + 1)
-    ranks, labels = ranks_of(rows.outputs[taken]), rows.labels[taken]
-    weights = np.broadcast_to(rows.weights[taken], labels.shape)
+def _check_each_column(ranks: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
     sides = (weights * labels, weights * (1 - labels))
     high, low = ((ranks * side).sum(axis=0) / np.maximum(side.sum(axis=0), 1e-30) for side in sides)
     for j in np.flatnonzero(0.5 + high - low < _REVERSED_AREA):

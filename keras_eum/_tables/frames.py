@@ -10,8 +10,8 @@ import numpy as np
 
 from keras_eum._base.backend import tf
 from keras_eum._base.warn import warn
+from keras_eum._rows.fingerprints import has_text_columns
 from keras_eum._tables.layers.columns import ISO_DATE, Columns, day_numbers, plain, spaced
-from keras_eum.data._lookup import has_text_columns
 
 # For each column: "number", "code", "date" or "text"; and a date's time zone.
 Kinds = dict[str, tuple[str, Any]]

@@ -14,7 +14,7 @@ from scipy import sparse
 from keras_eum._base.backend import Tensor, tf
 from keras_eum._base.warn import warn
 from keras_eum._rows.arrays import as_array
-from keras_eum._rows.fingerprints import is_list_of_inputs
+from keras_eum._rows.fingerprints import has_text_columns, is_list_of_inputs
 
 Lookup = Callable[[Tensor], Any]
 
@@ -64,10 +64,6 @@ def uncopied(batches: Any) -> Any:
     options = tf.data.Options()
     options.experimental_optimization.apply_default_optimizations = False
     return batches.with_options(options)
-
-
-def has_text_columns(table: Any) -> bool:
-    return hasattr(table, "columns") and any(dtype.kind not in "biuf" for dtype in table.dtypes)
 
 
 def _batch_dtype(dtype: np.dtype) -> np.dtype:

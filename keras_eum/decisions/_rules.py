@@ -130,8 +130,7 @@ def frank_wolfe(
 def _check_usable(problem: Problem) -> None:
     warn_if_gamed(problem.objective)
     usable.check_both_kinds("y_true", problem.labels, problem.weights)
-    usable.check_not_backwards(problem.rows)
-    usable.check_no_column_backwards(problem.rows)
+    usable.check_not_backwards(problem.rows, each_column=True)
     error = usable.lost_in_float32(problem.rows, problem.from_logits)
     if error and not _is_as_good_in_float32(problem):
         raise error

@@ -240,7 +240,7 @@ class OMMA(StreamingLayer):
             )
         return break_even(line, shift)
 
-    def report(self, *, confidence: float = 0.95) -> Report:
+    def report(self, *, confidence: float = arguments.CONFIDENCE) -> Report:
         """As `keras_eum.report`, for the rows so far, with how many of them await labels.
 
         The flagged share is of all rows, and the rest is of those with labels. If flagged rows get

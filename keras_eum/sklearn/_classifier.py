@@ -46,7 +46,6 @@ from keras_eum.utilities._lookup import UtilityLike
 
 _FEWEST_ROWS_FOR_XLA = 1000
 _FLOATS = [np.float64, np.float32]
-_PROBED_ROWS = 64
 
 
 class EUMClassifier(ClassifierMixin, BaseEstimator):
@@ -276,7 +275,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         if self.model is None or self._kinds:
             each = fold_encoders.fitted_encoders(table, kinds, plan)
         trains, columns = [train for train, _ in plan.folds], objective.num_labels
-        some = encoding.rows_of(table, trains[0].rows[:_PROBED_ROWS])
+        some = encoding.rows_of(table, trains[0].rows[: networks.PROBED_ROWS])
         probe = dense(encoding.encoded(each[0], some)).astype("float32")
         if self.model is None:
             build = default_network.builder(table, each, trains, columns, self.hidden_units)
