@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +39,11 @@ QUICK_ROWS, QUICK_EPOCHS = 900, 1
 
 
 class OnCrossEntropy(EUMClassifier):
-    def _options(self) -> dict[str, Any]:
+    def _recipe(self) -> Any:
         losses = keras.losses
         multiclass = self._task == "multiclass"
         loss = losses.SparseCategoricalCrossentropy if multiclass else losses.BinaryCrossentropy
-        return {**super()._options(), "loss": loss(from_logits=True)}
+        return replace(super()._recipe(), loss=loss(from_logits=True))
 
 
 def jobs(quick: bool) -> list[Record]:

@@ -20,20 +20,24 @@ _MOVED = {
     "_workflow.networks": "_fit.networks",
     "layers._bins": "_tables.layers.bins",
     "layers._columns": "_tables.layers.columns",
-    "layers._dropout": "_tables.layers.dropout",
     "layers._standardize": "_tables.layers.standardize",
 }
 
 
 def register_old_names() -> None:
     for old, new in _MOVED.items():
-        alias = ModuleType(f"keras_eum.{old}")
         own = vars(importlib.import_module(f"keras_eum.{new}"))
-        vars(alias).update({name: own[name] for name in own if not name.startswith("__")})
-        sys.modules[alias.__name__] = alias
-    networks = vars(sys.modules["keras_eum._workflow.networks"])
-    networks["SeveralInputs"] = networks["Chain"]
-    keras.saving.get_custom_objects()["keras_eum>SeveralInputs"] = networks["Chain"]
+        _alias(old).update({name: own[name] for name in own if not name.startswith("__")})
+    for module, name, successor in (
+        ("_workflow.networks", "SeveralInputs", _alias("_workflow.networks")["Chain"]),
+        ("layers._dropout", "QuickDropout", keras.layers.Dropout),
+    ):
+        _alias(module)[name] = keras.saving.get_custom_objects()[f"keras_eum>{name}"] = successor
+
+
+def _alias(module: str) -> dict[str, Any]:
+    name = f"keras_eum.{module}"
+    return vars(sys.modules.setdefault(name, ModuleType(name)))
 
 
 def rule_config(config: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from keras_eum._fit.predicting import Batches
 from keras_eum._rows.arrays import dense
 from keras_eum._tables.encoding import Encoders, encoded, rows_of
 from keras_eum._tables.layers.bins import Bins, fitted_bins
-from keras_eum._tables.layers.dropout import QuickDropout
 from keras_eum._tables.layers.standardize import Standardize
 
 _SAMPLED_ROWS = 50_000
@@ -38,15 +37,15 @@ def builder(
             layers.append(Bins(count=len(bins[0])))
             layers[-1].set_weights(bins)
         if is_bag or is_wide:
-            layers.append(QuickDropout(0.2))
+            layers.append(keras.layers.Dropout(0.2))
         if is_bag:
-            layers += [keras.layers.Dense(2 * units, "relu"), QuickDropout(0.5)]
+            layers += [keras.layers.Dense(2 * units, "relu"), keras.layers.Dropout(0.5)]
         for width in () if is_bag else (2 * units, units):
             layers += [
                 keras.layers.Dense(width),
                 keras.layers.BatchNormalization(momentum=0.9),
                 keras.layers.ReLU(),
-                QuickDropout(dropout),
+                keras.layers.Dropout(dropout),
             ]
         return keras.Sequential([*layers, keras.layers.Dense(outputs, dtype="float32")])
 

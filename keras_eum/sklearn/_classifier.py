@@ -20,7 +20,7 @@ from sklearn.utils.validation import (
 
 from keras_eum import _stored, utilities
 from keras_eum._base import arguments
-from keras_eum._base.backend import on_tensorflow, to_numpy
+from keras_eum._base.backend import to_numpy
 from keras_eum._base.keras_private import seeded_layers
 from keras_eum._fit import networks, plans
 from keras_eum._fit.finishing import check_certifiable, finished
@@ -44,7 +44,6 @@ from keras_eum.sklearn._scoring import (
 )
 from keras_eum.utilities._lookup import UtilityLike
 
-_FEWEST_ROWS_FOR_XLA = 1000
 _FLOATS = [np.float64, np.float32]
 
 
@@ -237,14 +236,14 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         check_paired(X=X, y=y, sample_weight=sample_weight, groups=groups)
         check_labels("y", y)
         self._label_names, y = column_names(y), dense(validate_data(self, y=y, multi_output=True))
-        recipe, (table, kinds) = self._recipe(len(y)), self._table(X)
+        table, kinds = self._table(X)
         check_consistent_length(X if self._kinds else table, y)
         weights = np.ones(len(y)) if sample_weight is None else sample_weight
         counted = counted_rows(weights, y.shape[:1])
         # A row without weight makes no class.
         known, objective = self._encode(y[counted])
         y = np.zeros((len(y), *known.shape[1:]), known.dtype)
-        y[counted] = known
+        y[counted], recipe = known, self._recipe()
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         rng = np.random.default_rng(seed)
         # Until there are encoders, a batch holds its rows' numbers.
@@ -295,12 +294,11 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         together = keras.Model(inputs if len(inputs) > 1 else inputs[0], mean)
         return encoding.behind(each, together, table), trained, logits
 
-    def _recipe(self, rows: int) -> Recipe:
-        # A user's own model may hold what XLA cannot compile.
-        compiles = self.model is None and on_tensorflow() and rows >= _FEWEST_ROWS_FOR_XLA
+    def _recipe(self) -> Recipe:
         rates = self.batch_size, self.learning_rate, self.weight_decay
         lengths = self.max_epochs, self.patience
-        return Recipe(None, *rates, *lengths, compiles or "auto", min(int(self.verbose), 2))
+        # On a CPU that is no XLA, which gains these networks little, and never frees its code.
+        return Recipe(None, *rates, *lengths, "auto", min(int(self.verbose), 2))
 
     def _chain(self, *layers: Any, columns: list[str] | None) -> None:
         columns = None if self._kinds else columns

@@ -13,7 +13,6 @@ from scipy import sparse
 from keras_eum._fit.predicting import Batches
 from keras_eum._tables import default_network
 from keras_eum._tables.layers.bins import Bins, fitted_bins
-from keras_eum._tables.layers.dropout import QuickDropout
 from keras_eum._tables.scaling import fitted_scaling
 from keras_eum.sklearn import EUMClassifier
 from tests.support import missing, run_python
@@ -62,16 +61,6 @@ def test_bins_are_earned_by_positives_and_by_rows_for_each_column(positives, col
     first, second = build(), build()
     assert isinstance(first.layers[0], Bins) == earned
     assert [one.shape for one in first.weights] == [one.shape for one in second.weights]
-
-
-def test_dropout_drops_its_share_with_no_pattern():
-    layer, ones = QuickDropout(0.25), np.ones((4000, 40), "float32")
-    first, second = (layer(ones, training=True).numpy() for _ in range(2))
-    np.testing.assert_allclose(np.unique(first), [0, 4 / 3])
-    np.testing.assert_allclose(first.mean(0), 1, atol=0.04)
-    pairs = abs(np.corrcoef(np.c_[first, second].T)[np.triu_indices(80, 1)])
-    assert np.quantile(pairs, 0.95) < 0.06
-    np.testing.assert_array_equal(layer(ones), ones)
 
 
 @pytest.mark.slow
