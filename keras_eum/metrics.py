@@ -12,8 +12,9 @@ from keras_eum._base import arguments, backend, keras_private
 from keras_eum._base.backend import Tensor
 from keras_eum._goal.gains import select
 from keras_eum._goal.objective import Objective, higher_is_better, serialize, without_context
-from keras_eum._rows.confusion import count
-from keras_eum._rows.labelled import Rows, read_rows
+from keras_eum._rows.confusion import Counts, count
+from keras_eum._rows.labelled import read_rows
+from keras_eum._rows.rows import Rows
 from keras_eum._rows.tasks import Task, activate, check_task
 from keras_eum._training import withheld_weights
 from keras_eum.utilities._lookup import UtilityLike
@@ -93,7 +94,7 @@ class UtilityScore(keras.metrics.Metric):
         objective = self._bind(rows)
         decisions = self._decide(rows, objective)
         counts = count(rows.labels, decisions, rows.weights, full_matrix=objective.full_matrix)
-        batch = ops.cast(ops.where(rows.valid, ops.stack(counts), float("nan")), "float32")
+        batch = ops.cast(ops.where(rows.valid, ops.stack(list(counts)), float("nan")), "float32")
         (batch,) = backend.sum_over_replicas([ops.stop_gradient(batch)])
         # Knuth's two-sum: `low` keeps what float32 rounds off, for 48 bits in all.
         high, addend = self._high.value + 0, batch + self._low.value
@@ -106,7 +107,7 @@ class UtilityScore(keras.metrics.Metric):
         if self._objective is None:
             return ops.zeros((), "float32")
         counts = self._high + self._low
-        value = self._objective.value(tuple(ops.unstack(counts)))
+        value = self._objective.value(Counts.unstacked(counts))
         return ops.where(ops.any(ops.isnan(counts)), float("nan"), value)
 
     def get_config(self) -> dict[str, Any]:

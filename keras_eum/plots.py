@@ -7,18 +7,22 @@ from typing import Any
 
 import numpy as np
 
+from keras_eum import utilities
 from keras_eum._base import arguments
 from keras_eum._base.backend import to_numpy
 from keras_eum._base.keras_private import mask_of
 from keras_eum._goal.objective import without_context
 from keras_eum._online.monitoring import estimate_from
 from keras_eum._rows.arrays import as_numeric_array
+from keras_eum._rows.held_out import read_held_out
 from keras_eum._rows.labelled import read_rows
 from keras_eum._rows.pairing import check_paired, column_names, in_column_order
 from keras_eum._rows.tasks import Task, activate, check_task
+from keras_eum._statistics.estimates import estimate
+from keras_eum._statistics.intervals import Rate
 from keras_eum.baselines import OnlineFrankWolfe
-from keras_eum.decisions._label_sweeps import LabelSweeps
 from keras_eum.decisions._problem import Problem
+from keras_eum.decisions._sweeps import ThresholdSweeps
 from keras_eum.layers import OMMA
 from keras_eum.layers._streaming import copy_of, labelled_counts
 from keras_eum.utilities._constrained import Limit
@@ -50,29 +54,29 @@ def utility_curve(
     by itself; `confidence=None` leaves them out.
     """
     risk = _risk_on_each_side(confidence)
-    problem = Problem(utility, y_true, probabilities, task, sample_weight, from_logits)
+    rows = read_held_out(y_true, probabilities, sample_weight, task, from_logits)
+    problem = Problem.of(utilities.get(utility), rows.with_probabilities(rows.probabilities))
     objective = problem.objective
     if objective.task == "multiclass":
         raise ValueError(
             "task='multiclass' takes an argmax and has no threshold. Plot one class against "
             "the rest: `y_true == j` and `probabilities[:, j]`."
         )
-    sweeps = LabelSweeps(objective, problem.probabilities, problem.labels, problem.weights)
+    sweeps = ThresholdSweeps(problem)
     if threshold is None:
         best = sweeps.shared()
         threshold = float((sweeps.ascend(best) if len(best) == 1 else best)[0])
     else:
         threshold = arguments.number("threshold", threshold, least=0, most=1)
     grid = np.union1d(np.linspace(0, 1, 401), [threshold])
-    counts, ax = tuple(sweeps.counts_at_each(grid)), _axes(ax)
+    counts, ax = sweeps.counts_at_each(grid), _axes(ax)
     values = objective.parts[0].value(counts)
     # An interval takes a pass over the rows. Curves bend most near 0, where positives are rare.
     banded = np.unique([*grid[:8], *grid[::8], 1, threshold])
     for part, limit in zip(objective.parts, [None, *objective.limits], strict=True):
         color = _draw(ax, grid, part.value(counts), part.utility.name, limit)
         if risk:
-            flags = ((problem.probabilities >= cut).astype("float64") for cut in banded)
-            limits = [problem.sample.estimate(part, one).limits(risk) for one in flags]
+            limits = [estimate(part, rows, sweeps.decisions(cut)).limits(risk) for cut in banded]
             ax.fill_between(banded, *np.transpose(limits), color=color, **_BAND)
     chosen = values[np.searchsorted(grid, threshold)]
     ax.axvline(threshold, color="gray", linestyle="--", linewidth=1)
@@ -115,14 +119,13 @@ def reliability_diagram(
     sums = np.array([np.bincount(bins, w * part, n_bins) for part in (1, p, y, w)])
     total, predicted, observed, squares = sums[:, sums[0] > 0]
     rate, size = observed / total, total**2 / squares
-    # Wilson's interval, which stays honest in a bin of few rows.
-    centre = (rate * size + 1.92) / (size + 3.84)
-    half = 1.96 * np.sqrt(rate * (1 - rate) * size + 0.96) / (size + 3.84)
+    trials = Rate(rate * size, (1 - rate).clip(0) * size, is_f1=False)
+    limits = trials.limits(_risk_on_each_side(arguments.CONFIDENCE))
     ax = _axes(ax)
     if "perfectly calibrated" not in ax.get_legend_handles_labels()[1]:
         ax.plot([0, 1], [0, 1], "k:", label="perfectly calibrated")
     (line,) = ax.plot(predicted / total, rate, "o-", label=name)
-    ax.vlines(predicted / total, centre - half, centre + half, color=line.get_color(), alpha=0.4)
+    ax.vlines(predicted / total, *limits, color=line.get_color(), alpha=0.4)
     ax.set(xlabel="Mean predicted probability", ylabel="Share of positives")
     ax.legend(loc="upper left")
     return ax

@@ -7,13 +7,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
 from keras import ops
 
 Tensor = Any
+Parts = TypeVar("Parts", bound=tuple[Tensor, ...])
 
 
 class _OnDemand:
@@ -78,45 +79,45 @@ def _torch_operand() -> type:
     return type("Tensor", (torch.Tensor,), {**members, "__array_ufunc__": None})
 
 
-def gradient(
-    function: Callable[[tuple[Tensor, ...]], Tensor], at: Sequence[Tensor]
-) -> tuple[Tensor, ...]:
-    """The gradient of the sum of `function(at)` for each tensor of `at`."""
-    at = tuple(at)
+def gradient(function: Callable[[Parts], Tensor], at: Parts) -> Parts:
+    """The gradient of the sum of `function(at)` for each tensor of `at`, in a tuple of its kind."""
+    kind = type(at)
     if keras.backend.backend() == "jax":
-        return jax.grad(lambda point: function(point).sum())(at)
+        return kind(jax.grad(lambda point: function(kind(point)).sum())(tuple(at)))
     if keras.backend.backend() == "torch":
         if at[0].is_meta:  # Keras is only working out shapes
             return at
-        at = tuple(tensor.detach().requires_grad_() for tensor in at)
+        at = kind(tensor.detach().requires_grad_() for tensor in at)
         with torch.enable_grad():
             value = function(at).sum()
         parts = torch.autograd.grad(value, at, allow_unused=True) if value.requires_grad else ()
     else:
         # Identities keep apart two arguments that are the same tensor.
-        at = tuple(tf.identity(tensor) for tensor in at)
+        at = kind(tf.identity(tensor) for tensor in at)
         with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(at)
+            tape.watch(list(at))
             value = function(at)
-        parts = tape.gradient(value, at)
+        parts = tape.gradient(value, list(at))
     if all(part is None for part in parts):
         raise ValueError(
             "`utility` has no gradient with respect to the counts. Compute it from "
             "the Confusion with operators and `keras.ops`, not with NumPy."
         )
-    return tuple(
+    return kind(
         ops.zeros_like(tensor) if part is None else ops.convert_to_tensor(part, sparse=False)
         for tensor, part in zip(at, parts, strict=True)
     )
 
 
-def compiled(
-    function: Callable[..., Any], *specs: Any, xla: bool = False, inline: bool = True
-) -> Any:
-    """`function` as a graph for these specs, traced now and never again."""
-    options = {} if inline else {"experimental_attributes": {"_noinline": True}}
-    traced = tf.function(function, autograph=False, jit_compile=xla or None, **options)
-    return traced.get_concrete_function(*specs)
+class Graph:
+    """`traced()` gives `function` as a graph for these specs, made once for all threads."""
+
+    def __init__(
+        self, function: Callable[..., Any], *specs: Any, xla: bool = False, inline: bool = True
+    ) -> None:
+        options = {} if inline else {"experimental_attributes": {"_noinline": True}}
+        untraced = tf.function(function, autograph=False, jit_compile=xla or None, **options)
+        self.traced = cache(partial(untraced.get_concrete_function, *specs))
 
 
 def on_one_thread() -> Any:
@@ -201,7 +202,7 @@ class OnArrays:
         shapes = ((None, *part.shape[1:]) if any_length else part.shape for part in batched)
         specs = tuple(map(_doubles, shapes)), *(_doubles(other.shape) for other in others)
         if specs not in self._compiled:
-            self._compiled[specs] = compiled(self._function, *specs)
+            self._compiled[specs] = Graph(self._function, *specs).traced()
         return self._compiled[specs]
 
 

@@ -14,6 +14,7 @@ from keras_eum._base import arguments, keras_private
 from keras_eum._base.backend import Tensor, after, on_host, require_tensorflow, tf
 from keras_eum._export import gap_checks, model_inputs, naming, replacing
 from keras_eum._online import monitoring
+from keras_eum._online.loading import loaded
 from keras_eum._online.requests import Reader
 from keras_eum._online.runner import Runner
 from keras_eum._online.stores import Locked, Named, Passed
@@ -25,7 +26,6 @@ from keras_eum.layers._rule import context_names
 
 # What `decide` may return, and `feedback` then takes.
 _ECHOED = ("probabilities", "decisions", "indices", "receipt", "mask")
-_UNFIT_FOR_REST = ("feedback", "report", "get_state", "reset")
 
 
 def export_saved_model(
@@ -41,9 +41,8 @@ def export_saved_model(
 
     `serving_default` changes nothing. If the model ends in `OMMA` or a `DecisionRule`, it returns
     `probabilities` and `decisions`, and otherwise `probabilities`, `logits` or `outputs`, whichever
-    is true. With OMMA there are also `decide`,
-    `feedback`, `report`, `get_state`, `set_state` and `reset`, and forms of them for TF Serving's
-    REST API; see `saved_models/README.md`.
+    is true. With OMMA there are also `decide`, `feedback`, `report`, `get_state`, `set_state` and
+    `reset`; see `saved_models/README.md`.
 
     >>> import tensorflow as tf
     >>> eum.export_saved_model(eum.layers.OMMA("f1", num_labels=1), "decider")
@@ -95,19 +94,18 @@ def _signature(function: Callable[[Named], Named], specs: Named) -> Any:
     return traced
 
 
-def _for_rest(signature: Any) -> Any:
-    """TF Serving's REST API needs an input and, in its row format, outputs with a row for each."""
-    specs = {spec.name: spec for spec in signature.input_signature}
-    rows = {} if specs else {"request": tf.TensorSpec([None], tf.int32)}
+def _for_each(outputs: Named, leading: Tensor) -> Named:
+    """TF Serving's row format refuses an output without rows, but only after the call has run."""
+    return {
+        name: tf.broadcast_to(one, tf.concat([leading, tf.shape(one)], axis=0))
+        for name, one in outputs.items()
+    }
 
-    def call(inputs: Named) -> Named:
-        outputs = signature(*(inputs[name] for name in specs))
-        if "state" in specs:  # which only the columnar format can carry
-            return outputs
-        size = tf.shape(inputs["labels" if specs else "request"])[0]
-        return {name: tf.broadcast_to(one, [size, *one.shape]) for name, one in outputs.items()}
 
-    return _signature(call, specs | rows)
+def _on_request(function: Callable[[Named], Named]) -> Any:
+    """Its REST API also refuses a signature without inputs."""
+    spec = {"request": tf.TensorSpec(None, tf.int32)}
+    return _signature(lambda given: _for_each(function({}), tf.shape(given["request"])), spec)
 
 
 class _Export:
@@ -194,17 +192,15 @@ class _Adapting:
             for name in self._echoed
             if name in returned
         }
-        own = {
+        labelled = {"labels": self._labels_spec(echoed), **echoed, **carried}
+        return {
             "decide": decide,
-            "feedback": _signature(
-                self._feedback, {"labels": self._labels_spec(echoed), **echoed, **carried}
-            ),
-            "get_state": _signature(lambda _: self._stored(self._runner.store.vector()), {}),
-            "report": _signature(self._report, carried),
+            "feedback": _signature(self._feedback, labelled),
+            "report": _signature(self._report, state) if carried else _on_request(self._report),
+            "get_state": _on_request(lambda _: self._stored(self._runner.store.vector())),
             "set_state": _signature(lambda given: self._overwrite(given["state"]), state),
-            "reset": _signature(lambda _: self._overwrite(tf.constant(self._exported)), {}),
+            "reset": _on_request(lambda _: self._overwrite(tf.constant(self._exported))),
         }
-        return own | {f"rest_{name}": _for_rest(own[name]) for name in _UNFIT_FOR_REST}
 
     def _labels_spec(self, echoed: Named) -> Any:
         shape = echoed["probabilities"].shape
@@ -217,23 +213,24 @@ class _Adapting:
     def _decide(self, inputs: Named) -> Named:
         outputs, request = self._export.forward(inputs, deciding=False)
         runner = self._runner_for(inputs, self._runner.reader)
-        with_receipt = (
-            self._layout.decay < 1 or self._layout.corrected or self._layout.recent_decay > 0
-        )
-        return outputs | runner.advance(request, xla=self._xla, with_receipt=with_receipt)
+        drifts = runner.policy.forgets or runner.policy.corrects or runner.policy.counts_recent
+        return outputs | runner.run(runner.advance, request, xla=self._xla, with_receipt=drifts)
 
     def _feedback(self, inputs: Named) -> Named:
         request = {own: inputs[name] for name, own in self._echoed.items() if name in inputs}
         # Signatures exchange probabilities, even where the layer takes logits.
         runner = self._runner_for(inputs, replace(self._runner.reader, from_logits=False))
-        return runner.feedback({**request, "y_true": inputs["labels"]}, with_utility=True)
+        request["y_true"] = inputs["labels"]
+        outputs = runner.run(runner.feedback, request, with_utility=True)
+        # Only the columnar format can carry a state beside rows.
+        return outputs if self._external else _for_each(outputs, tf.shape(inputs["labels"])[:1])
 
     def _runner_for(self, inputs: Named, reader: Reader) -> Runner:
-        store = Passed(self._layout, inputs["state"]) if self._external else self._runner.store
-        return Runner(self._runner.policy, reader, store)
+        policy, store = self._runner.policy, self._runner.store
+        return Runner(policy, reader, Passed(policy, inputs["state"]) if self._external else store)
 
     def _overwrite(self, vector: Tensor) -> Named:
-        vector, store = self._layout.adopt("state", vector), self._runner.store
+        vector, store = loaded(self._runner.policy, vector), self._runner.store
         assert isinstance(store, Locked)
         return self._stored(vector if self._external else store.overwrite(vector))
 
@@ -243,5 +240,5 @@ class _Adapting:
     def _report(self, inputs: Named) -> Named:
         runner = self._runner_for(inputs, self._runner.reader)
         with on_host():
-            found = monitoring.of_state(runner.policy, runner.state(), arguments.CONFIDENCE)
+            found = monitoring.figures(runner.policy, runner.state(), arguments.CONFIDENCE)
         return {".".join(path): one for path, one in keras.tree.flatten_with_path(found)}

@@ -2,39 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
-import keras
 import numpy as np
 
 from keras_eum import utilities
 from keras_eum._base import arguments, keras_private
-from keras_eum._base.backend import to_numpy
-from keras_eum._base.warn import warn
+from keras_eum._fit.batches import Batches
 from keras_eum._fit.halves import Halves, prints_of_all
-from keras_eum._fit.predicting import Batches, Predictor, for_keras
-from keras_eum._goal.objective import Objective
+from keras_eum._fit.judge import Judge
+from keras_eum._fit.predicting import Predictor
 from keras_eum._rows.copies import unseen
 from keras_eum._rows.fingerprints import prints_of
-from keras_eum._rows.labelled import Rows, read_rows
+from keras_eum._rows.held_out import counted
 from keras_eum._rows.pairing import check_paired, column_names, in_column_order
+from keras_eum._rows.rows import Rows
 from keras_eum._rows.tasks import Task, check_task
 from keras_eum._rows.usable import check_both_kinds
 from keras_eum.data._batches import sampled_rows
 from keras_eum.decisions._certify import certified_rule, check_enough_rows, confidence_for
-from keras_eum.decisions._choice import best_rule
+from keras_eum.decisions._choice import best_decisions, best_rule
 from keras_eum.decisions._problem import Problem
-from keras_eum.decisions._tuner import SHRINKAGE
+from keras_eum.decisions._sweeps.base import SHRINKAGE
 from keras_eum.layers import DecisionRule
 from keras_eum.utilities._lookup import UtilityLike
 
-# Where the utility is flat, the gain in that of the probabilities which counts as better.
-_SOFT_GAIN = 1e-3
-_REMEDY = "Fill in any gaps in the inputs, or lower the learning rate."
 
-
-class BestRule(keras.callbacks.Callback):
+class BestRule(Judge):
     """Tunes a rule on validation rows after each epoch, and ends on the best weights.
 
     The score is logged as `val_<utility>_tuned`. To monitor it with `ModelCheckpoint` or
@@ -90,187 +86,78 @@ class BestRule(keras.callbacks.Callback):
         groups: Any = None,
         find_copies: bool = True,
     ) -> None:
-        super().__init__()
         self._utility = utilities.get(utility)
+        patience = arguments.optional_integer("patience", patience, least=1)
+        super().__init__(self._utility, lambda: self._problems()[0], best_decisions, patience)
         self._given = {
             "task": check_task(task),
             "from_logits": from_logits,
             "ignore_class": arguments.optional_integer("ignore_class", ignore_class),
         }
-        self._patience = arguments.optional_integer("patience", patience, least=1)
         self._top_k = arguments.optional_integer("top_k", top_k, least=1)
         self._confidence = confidence_for(self._utility, confidence)
         self._groups, self._find_copies = groups, bool(find_copies)
-        self._data, self._size = (
-            validation_data,
-            arguments.integer("batch_size", batch_size, least=1),
-        )
+        self._data = validation_data
+        self._size = arguments.integer("batch_size", batch_size, least=1)
         self._batches = _batches_of(validation_data, self._size)
         if isinstance(validation_data, tuple | list):
             check_paired(y=validation_data[1], groups=groups)
         self._halves: Halves | None = None
-        self.monitor = f"val_{self._utility.name}_tuned"
         self.rule: DecisionRule | None = None
-        self.scores: list[float] = []
-        self.best_epoch: int | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self.rule, self.scores, self.best_epoch = None, [], None
-        self._predict = self._predictor()
-        settings = keras_private.settings_of(self.model.loss)
-        self._options: dict[str, Any] = {
-            name: settings.get(name) if value is None else value
-            for name, value in self._given.items()
-        }
-        self._averager = self._swapper_of_averages()
-        self._follow_training_columns()
-        # Rows that do not fit should not cost an epoch.
-        for batch in self._batches:
-            rows = self._read(batch)
-            self._check_rows(Objective(self._utility, rows.task, rows.num_labels, self._top_k))
-            return
-        raise ValueError("`validation_data` is empty. Pass at least one row.")
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if self._averager is not None:
-            self._averager.on_epoch_begin(epoch)
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        # The average stays in the model until the next epoch, for a checkpoint to find.
-        if self._averager is not None:
-            self._averager.on_epoch_end(epoch)
-        try:
-            problems = self._problems()
-        except _Diverged as error:
-            if self.best_epoch is None:
-                raise
-            warn(f"{error} An earlier epoch's weights will be kept.")
-            self.scores.append(np.nan)
-        else:
-            self._judge(*problems)
-        if logs is not None:
-            logs[self.monitor] = self.scores[-1]
-        if self._patience and self._stale_epochs() >= self._patience:
-            self.model.stop_training = True
-
-    def on_train_end(self, logs: Any = None) -> None:
-        if self.best_epoch is None:
-            return
-        self.model.set_weights(self._weights)
-        # A later `EarlyStopping` may put back other weights, which the rule would not fit.
-        _after_all_callbacks(self.model, lambda: self.model.set_weights(self._weights))
-        self._finish(*self._best_problems)
-
-    def _judge(self, problem: Problem, apart: Problem | None) -> None:
-        rule, score = self._tuned(problem)
-        soft = problem.value_at(problem.probabilities)
-        if self.best_epoch is None or (score, soft) > self._to_beat:
-            self._best_rule, self.best_epoch = rule, len(self.scores)
-            self._to_beat: tuple[float, float] = score, soft + _SOFT_GAIN
-            self._weights, self._best_problems = self.model.get_weights(), (problem, apart)
-        self.scores.append(score)
-
-    def _predictor(self) -> Predictor:
-        return Predictor(self.model)
-
-    def _tuned(self, problem: Problem) -> tuple[DecisionRule | None, float]:
-        rule = best_rule(problem)
-        return rule, problem.value_of(rule)
-
-    def _finish(self, problem: Problem, apart: Problem | None) -> None:
-        if apart is None or self._confidence is None:
-            assert self._best_rule is not None
-            self.rule = problem.checked(self._best_rule)
-        else:
-            rows = len(problem.labels) + len(apart.labels)
-            self.rule = certified_rule(apart, self._confidence, SHRINKAGE, problem, rows)
-
-    def _swapper_of_averages(self) -> keras.callbacks.SwapEMAWeights | None:
-        """The user's own, if there is one: a second would swap the weights back."""
-        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
-        if not getattr(optimizer, "use_ema", False):
-            return None
-        for callback in keras_private.running_callbacks():
-            if isinstance(callback, keras.callbacks.SwapEMAWeights) and callback.swap_on_epoch:
-                return callback
-        swapper = keras.callbacks.SwapEMAWeights(swap_on_epoch=True)
-        swapper.set_model(self.model)
-        swapper.set_params(self.params)
-        return swapper
-
-    def _follow_training_columns(self) -> None:
-        names = [column_names(part) for part in _training_arrays() or ()]
-        if any(names) and isinstance(self._data, tuple | list):
-            pairs = zip(self._data[:2], names, strict=True)
-            ordered = [in_column_order("validation_data", *pair) for pair in pairs]
-            self._batches = _batches_of((*ordered, *self._data[2:]), self._size)
-
-    def _check_rows(self, objective: Objective) -> None:
+        super().on_train_begin(logs)
+        settings, given = keras_private.settings_of(self.model.loss), self._given.items()
+        options = {name: settings.get(name) if value is None else value for name, value in given}
+        self.rule, self._predictor = None, Predictor(self.model, **options)
         training = _training_arrays()
+        self._follow_columns_of(training)
+        # Rows that do not fit should not cost an epoch.
+        if (first := next(iter(self._batches), None)) is None:
+            raise ValueError("`validation_data` is empty. Pass at least one row.")
+        self._objective = Problem.of(self._utility, self._predictor(first), self._top_k).objective
         if self._confidence is not None:
             self._halves = Halves(self._batches, self._groups, training, self._find_copies)
         elif training and self._find_copies:
             unseen(prints_of(*training), prints_of_all(self._batches))
         problem, apart = self._problems()
         if apart is not None and self._confidence is not None:
-            rows = len(problem.labels) + len(apart.labels)
-            check_enough_rows(objective, apart.sample, self._confidence, rows)
-        check_both_kinds("validation_data", problem.labels, problem.weights)
+            check_enough_rows(apart, self._confidence, _size_of(problem, apart))
+        check_both_kinds("validation_data", problem.rows)
 
-    def _stale_epochs(self) -> int:
-        return len(self.scores) - 1 - (self.best_epoch or 0)
+    def on_train_end(self, logs: Any = None) -> None:
+        super().on_train_end(logs)
+        if self.best_epoch is None:
+            return
+        problem, apart = self._problems()
+        if apart is None or self._confidence is None:
+            self.rule = problem.checked(best_rule(problem))
+        else:
+            rows = _size_of(problem, apart)
+            self.rule = certified_rule(apart, self._confidence, SHRINKAGE, problem, rows)
+
+    def _follow_columns_of(self, training: tuple[Any, Any] | None) -> None:
+        names = [column_names(part) for part in training or ()]
+        if any(names) and isinstance(self._data, tuple | list):
+            pairs = zip(self._data[:2], names, strict=True)
+            ordered = [in_column_order("validation_data", *pair) for pair in pairs]
+            self._batches = _batches_of((*ordered, *self._data[2:]), self._size)
 
     def _problems(self) -> tuple[Problem, Problem | None]:
         """The rows that choose the epoch, and any that are kept apart."""
-        # The outputs need not show it: a ReLU can turn NaN into zero.
-        if not all(np.isfinite(weight.numpy()).all() for weight in self.model.trainable_weights):
-            raise _Diverged(f"Training has made the model's weights NaN or infinite. {_REMEDY}")
-        halves, parts, keys = self._halves, [], []
-        for batch in self._batches:
-            parts.append(self._read(batch))
-            keys += [] if halves is None else [halves.keys_of(batch)]
-        y, outputs, weights = (
-            np.concatenate([getattr(rows, name) for rows in parts])
-            for name in ("labels", "outputs", "weights")
-        )
-
-        def problem(rows: Any, groups: Any = None) -> Problem:
-            given = y[rows], outputs[rows], parts[0].task, weights[rows]
-            from_logits = self._options["from_logits"]
-            return Problem(self._utility, *given, from_logits, self._top_k, groups=groups)
-
-        if halves is None:
-            return problem(slice(None)), None
+        if (halves := self._halves) is None:
+            return Problem(self._objective, counted(self._predictor.rows(self._batches))), None
+        pairs = [(self._predictor(batch), halves.keys_of(batch)) for batch in self._batches]
+        parts, keys = zip(*pairs, strict=True)
         # An image's pixels, or a sequence's steps, go with it.
-        sizes = [
-            [len(one.labels) // len(own)] * len(own) for one, own in zip(parts, keys, strict=True)
-        ]
+        sizes = [[len(one.labels) // len(own)] * len(own) for one, own in pairs]
         examples = np.repeat(halves.places(np.concatenate(keys)), np.concatenate(sizes))
-        apart = halves.apart[examples]
-        return problem(halves.choosing[examples]), problem(apart, halves.units[examples[apart]])
-
-    def _read(self, batch: Any) -> Rows:
-        if not (isinstance(batch, tuple | list) and len(batch) in (2, 3)):
-            raise ValueError(
-                "`validation_data` must give batches of (x, y) or (x, y, sample_weight). "
-                f"Received: a {type(batch).__name__}. Zip the labels to the inputs."
-            )
-        outputs = self._predict(batch[0])
-        y, weights = for_keras((*batch, None)[1:3])
-        try:
-            return read_rows(
-                y, outputs, weights, **self._options, on_host=True, name="outputs", whole_rows=True
-            )
-        except ValueError as error:
-            if np.isfinite(to_numpy(outputs).astype("float32")).all():
-                raise
-            raise _Diverged(
-                f"The model's outputs for the validation rows hold NaN or infinity. {_REMEDY}"
-            ) from error
+        whole = Problem(self._objective, replace(Rows.joined(parts), units=halves.units[examples]))
+        return whole.only(halves.choosing[examples]), whole.only(halves.apart[examples])
 
 
-class _Diverged(ValueError):
-    pass
+def _size_of(*problems: Problem) -> int:
+    return sum(len(problem.rows.labels) for problem in problems)
 
 
 def _training_arrays() -> tuple[Any, Any] | None:
@@ -292,15 +179,3 @@ def _batches_of(data: Any, size: int) -> Iterable[Any]:
             f"{type(data).__name__}. Pass one of those, without `repeat`."
         )
     return data
-
-
-def _after_all_callbacks(model: keras.Model, action: Callable[[], None]) -> None:
-    """Keras puts `History` last in the list."""
-    history = getattr(model, "history", None)
-    if history is not None:
-
-        def once(logs: Any = None) -> None:
-            del history.on_train_end
-            action()
-
-        history.on_train_end = once

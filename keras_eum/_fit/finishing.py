@@ -1,86 +1,80 @@
-"""From held-out outputs to a calibration, a rule and a report."""
+"""From the networks' held-out rows to a calibration, a rule and a report."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+from keras import ops
 
 from keras_eum._base import arguments
 from keras_eum._base.backend import to_numpy
 from keras_eum._fit.members import Trained
+from keras_eum._fit.networks import mean_of
 from keras_eum._fit.plans import Plan
-from keras_eum._fit.predicting import Batches
 from keras_eum._goal.objective import Objective
-from keras_eum._rows.arrays import as_host_array
+from keras_eum._rows.held_out import counted
+from keras_eum._rows.rows import Rows
 from keras_eum._statistics.figures import Report
 from keras_eum._statistics.report import report_on
-from keras_eum.decisions._certify import certified_rule, check_enough_rows, without_copies
+from keras_eum.decisions._certify import certified_rule, without_copies
 from keras_eum.decisions._choice import best_rule
 from keras_eum.decisions._problem import Problem
-from keras_eum.decisions._tuner import SHRINKAGE
-from keras_eum.layers import Calibration, DecisionRule
+from keras_eum.decisions._sweeps.base import SHRINKAGE
+from keras_eum.layers._calibration import Calibration, calibration_for
+from keras_eum.layers._rule import DecisionRule
 
 
 class Finished(NamedTuple):
     calibration: Calibration
     rule: DecisionRule
-    probabilities: np.ndarray
-    labels: np.ndarray
-    rows: np.ndarray
     report: Report
+    places: np.ndarray  # of the held-out rows, ascending
+    probabilities: np.ndarray  # theirs
 
 
-def check_certifiable(objective: Objective, plan: Plan) -> None:
-    """What cannot work should not cost a training run."""
-    if plan.confidence is not None and plan.apart is not None and objective.limits:
-        blank = np.zeros((len(plan.apart.rows), objective.num_labels))
-        sample = _problem(objective, plan.apart, blank, plan).sample
-        check_enough_rows(objective, sample, plan.confidence, plan.divided_rows)
+def finished(objective: Objective, plan: Plan, trained: list[Trained]) -> Finished:
+    places, held_out = _held_out(plan, trained)
+    has_weight = held_out.weights.any(axis=1)
+    places, held_out = places[has_weight], held_out.take(has_weight)
+    calibration = calibration_for(counted(held_out))
 
+    def calibrated(rows: Rows, places: np.ndarray) -> Rows:
+        probabilities = to_numpy(calibration(rows.outputs.astype("float32")))
+        return replace(rows.with_probabilities(probabilities), units=plan.units_of(places))
 
-def finished(
-    objective: Objective,
-    plan: Plan,
-    trained: list[Trained],
-    mean_outputs: Callable[[Batches], np.ndarray],
-    from_logits: bool,
-) -> Finished:
-    """`mean_outputs` are those of all networks together, for rows that none has trained on."""
-    held_out = plan.folds[0][1]
-    if len(plan.folds) > 1 and all(own is held_out for _, own in plan.folds):
-        outputs = mean_outputs(held_out)
-    else:
-        places = np.concatenate([own.rows for _, own in plan.folds])
-        held_out = held_out.only(np.sort(places))
-        outputs = np.concatenate([one.outputs for one in trained])[np.argsort(places)]
-    labels, weights = as_host_array("y", held_out.y[held_out.rows]), held_out.weights[held_out.rows]
-    calibration = Calibration(task=objective.task, from_logits=from_logits)
-    calibration.adapt(outputs, labels, sample_weight=weights)
-    probabilities = to_numpy(calibration(outputs.reshape(len(labels), -1)))
-    judged = tuning = _problem(objective, held_out, probabilities, plan)
-    if plan.apart is not None:
-        new = calibration(mean_outputs(plan.apart))
-        judged = without_copies(_problem(objective, plan.apart, new, plan))
+    held_out = calibrated(held_out, places)
+    judged = tuning = Problem(objective, counted(held_out))
+    if (apart := plan.splits[0].apart) is not None:
+        rows = calibrated(_averaged([one.apart for one in trained if one.apart]), apart.rows)
+        judged = without_copies(Problem(objective, counted(rows)))
     if plan.confidence is not None and objective.limits:
         rule = certified_rule(judged, plan.confidence, SHRINKAGE, tuning, plan.divided_rows)
     else:
         rule = tuning.checked(best_rule(tuning))
     report = report_on(
-        judged.sample,
         objective,
+        judged.rows,
         judged.decisions_of(rule),
         plan.confidence or arguments.CONFIDENCE,
-        weighted=plan.has_weights,
-        tuned_here=plan.apart is None,
+        weighted=plan.splits[0].held_out.has_weights,
+        tuned_here=apart is None,
         copies=plan.copies,
     )
-    return Finished(calibration, rule, probabilities, labels, held_out.rows, report)
+    return Finished(calibration, rule, report, places, held_out.outputs.astype("float32"))
 
 
-def _problem(objective: Objective, batches: Batches, probabilities: Any, plan: Plan) -> Problem:
-    y, weights = batches.y[batches.rows], batches.weights[batches.rows]
-    groups = None if plan.groups is None else plan.groups[batches.rows]
-    goal, task, top_k = objective.utility, objective.task, objective.top_k
-    return Problem(goal, y, probabilities, task, weights, top_k=top_k, groups=groups)
+def _held_out(plan: Plan, trained: list[Trained]) -> tuple[np.ndarray, Rows]:
+    """Each row has the outputs of all the networks that were blind to it."""
+    places, parts = [one.held_out.rows for one in plan.splits], [one.held_out for one in trained]
+    if all(np.array_equal(own, places[0]) for own in places):
+        return places[0], _averaged(parts)
+    order = np.argsort(joined := np.concatenate(places))
+    return joined[order], Rows.joined(parts).take(order)
+
+
+def _averaged(each: list[Rows]) -> Rows:
+    outputs = [ops.convert_to_tensor(rows.outputs.astype("float32")) for rows in each]
+    mean = mean_of(outputs, each[0].task, each[0].from_logits)
+    return replace(each[0], outputs=to_numpy(mean).astype("float64"))

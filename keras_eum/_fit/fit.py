@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import keras
@@ -12,13 +12,13 @@ import numpy as np
 
 from keras_eum import utilities
 from keras_eum._base import arguments
-from keras_eum._base.backend import to_numpy
 from keras_eum._base.keras_private import seeded_layers, settings_of
-from keras_eum._fit import gap_probe, networks, plans
-from keras_eum._fit.finishing import check_certifiable, finished
-from keras_eum._fit.members import Recipe, train_all
-from keras_eum._fit.predicting import Batches
+from keras_eum._fit import batches, gap_probe, networks, plans
+from keras_eum._fit.finishing import finished
+from keras_eum._fit.members import train_all
+from keras_eum._fit.recipe import Recipe
 from keras_eum._goal.objective import Objective
+from keras_eum._rows.arrays import as_host_array
 from keras_eum._rows.labelled import read_rows
 from keras_eum._rows.pairing import check_paired, column_names
 from keras_eum._rows.tasks import Task, check_task
@@ -114,7 +114,8 @@ def fit(
         max_epochs: The most epochs. An epoch is one pass, but 30 to 1,000 steps.
         patience: Stop after this many epochs without a better held-out score.
         validation_fraction: The share of the rows that a network is blind to. See `folds`.
-        jit_compile: As in Keras's `compile`. `True` is several times faster for small networks.
+        jit_compile: As in Keras's `compile`. TensorFlow never frees what XLA has compiled, which
+            is tens of MB for each fit.
         verbose: 0 is silent, 1 shows a line for each network, and 2 for each epoch.
         find_copies: Copies of a row, as over-sampling makes them, count once: all but the first
             are left out. Turn it off if new rows will repeat old ones just as often.
@@ -140,45 +141,41 @@ def fit(
     holding = plans.Holding.of(utility, folds, validation_fraction, confidence, find_copies)
     top_k, seed = arguments.optional_integer("top_k", top_k, least=1), shared_seed(seed, None)
     task, rng = check_task(task or settings.get("task")), np.random.default_rng(seed)
-    given, validation = plans.given_rows("x", x, y, sample_weight, recipe.batch_size), None
-    given = plans.without_class(given, ignored := settings.get("ignore_class"), task)
+
+    given, validation = batches.given_rows("x", x, y, sample_weight, recipe.batch_size), None
+    given = batches.without_class(given, ignored := settings.get("ignore_class"), task)
     if validation_data is None:
         check_paired(x=x, y=y, groups=groups)
     else:
-        validation = plans.given_validation(validation_data, x, y, groups, recipe.batch_size)
-        validation = plans.without_class(validation, ignored, task)
+        validation = batches.given_validation(validation_data, x, y, groups, recipe.batch_size)
+        validation = batches.without_class(validation, ignored, task)
 
     with seeded_layers(seed):
-        known = given.batches
-        spread = known.rows[:: max(1, math.ceil(len(known.rows) / networks.PROBED_ROWS))]
-        probe, labels, _ = next(iter(known.only(spread, networks.PROBED_ROWS)))
-        members = [networks.new_network(build_network, [], probe)]
-        outputs = members[0](probe, training=False)
-        logits = networks.gives_logits(members[0], outputs) if from_logits is None else from_logits
+        # The first network's outputs show the task.
+        probe, labels, weights = given.spread(networks.PROBED_ROWS)
+        first = next(new_networks := networks.new_networks(build_network, probe))
+        outputs = first(probe, training=False)
+        logits = networks.gives_logits(first, outputs) if from_logits is None else from_logits
         _check_loss(loss, logits)
-        # Without weight, only the shapes are checked.
-        blank = np.zeros(labels.shape[0])
+        blank = np.zeros(len(weights))  # so that only the shapes are checked
         rows = read_rows(labels, outputs, blank, task=task, ignore_class=ignored, name="network(x)")
         objective = Objective(utility, rows.task, rows.num_labels, top_k)
+
         plan = plans.make_plan(given, validation, groups, objective, holding, rng)
-        check_certifiable(objective, plan)
-        unfilled = gap_probe.unfilled(members[0], probe, filter(None, [given, validation]))
-        for _ in plan.folds[1:]:
-            members.append(networks.new_network(build_network, members, probe))
-        trained = train_all(members, plan.folds, probe, objective, logits, recipe, rng)
-        inputs = networks.like_inputs(members[0], probe)
+        plans.check_certifiable(objective, plan)
+        unfilled = gap_probe.unfilled(first, probe, filter(None, [given, validation]))
+        members = [first, *islice(new_networks, len(plan.splits) - 1)]
+        trained = train_all(members, plan.splits, probe, objective, logits, recipe, rng)
+
+        inputs = networks.like_inputs(first, probe)
         mean = networks.averaged(members, [inputs] * len(members), objective.task, logits)
-        network = keras.Model(
-            inputs, gap_probe.checked(mean, inputs, probe, unfilled), name="network"
-        )
+        mean = gap_probe.checked(mean, inputs, probe, unfilled)
+        network = keras.Model(inputs, mean, name="network")
 
-    def mean_outputs(batches: Batches) -> np.ndarray:
-        return np.concatenate([to_numpy(network(x)) for x, _, _ in batches])
-
-    done = finished(objective, plan, trained, mean_outputs, logits)
+    done, scores = finished(objective, plan, trained), [one.scores for one in trained]
     model = networks.chained(network, done.calibration, done.rule, columns=column_names(x))
-    scores = [one.scores for one in trained]
-    return Fitted(model, done.probabilities, done.labels, done.rows, scores, done.report)
+    labels = as_host_array("y", (validation or given).y[done.places])
+    return Fitted(model, done.probabilities, labels, done.places, scores, done.report)
 
 
 def _check_loss(loss: Any, from_logits: bool) -> None:

@@ -11,14 +11,14 @@ import numpy as np
 from keras import ops
 
 from keras_eum._base.backend import Tensor, dtype_of, gradient, tf, to_numpy
-from keras_eum._fit.plans import Given
+from keras_eum._fit.batches import Batches
 from keras_eum.layers._gap_check import GapCheck
 
 # For each part of a batch that must be checked, by its place: the columns that may hold NaN.
 Unfilled = dict[int, list[int]]
 
 
-def unfilled(network: keras.Model, probe: Any, given: Iterable[Given]) -> Unfilled:
+def unfilled(network: keras.Model, probe: Any, given: Iterable[Batches]) -> Unfilled:
     """Refuses rows that have such gaps already."""
     parts = keras.tree.flatten(probe)
     places = [
@@ -26,7 +26,7 @@ def unfilled(network: keras.Model, probe: Any, given: Iterable[Given]) -> Unfill
         for place, part in enumerate(parts)
         if _is_dense_float(part) and not _fills(network, probe, place, slice(None))
     ]
-    found = _columns_with_gaps(chain(*(one.batches for one in given)), places)
+    found = _columns_with_gaps(chain(*given), places)
     for place, seen in found.items():
         if seen and not (len(parts[place].shape) > 1 and _fills(network, probe, place, seen)):
             raise ValueError(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_eum._fit.predicting import Batches
+from keras_eum._fit.batches import Batches
 from keras_eum._rows import copies
 from keras_eum._rows.arrays import read_groups
 from keras_eum._rows.fingerprints import Prints, joined, prints_of

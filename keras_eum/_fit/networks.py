@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_eum import _stored
 from keras_eum._base import keras_private
 from keras_eum._base.backend import Tensor, dtype_of, to_numpy
 from keras_eum._export.model_inputs import find_inputs
@@ -22,8 +23,15 @@ from keras_eum._rows.tasks import Task
 PROBED_ROWS = 64
 
 
-def new_network(build: Callable[[], Any], others: list[keras.Model], probe: Any) -> keras.Model:
-    """A built network that shares nothing trainable, which would have seen its held-out rows."""
+def new_networks(build: Callable[[], Any], probe: Any) -> Iterator[keras.Model]:
+    """Built networks that share nothing trainable, which would have seen their held-out rows."""
+    networks: list[keras.Model] = []
+    while True:
+        networks.append(_new_network(build, networks, probe))
+        yield networks[-1]
+
+
+def _new_network(build: Callable[[], Any], others: list[keras.Model], probe: Any) -> keras.Model:
     network = build()
     if not isinstance(network, keras.Model):
         raise TypeError(
@@ -62,7 +70,8 @@ def averaged(networks: list[keras.Model], inputs: list[Any], task: Task, logits:
     for number, network in enumerate(networks):
         network.name = f"member_{number}"
     outputs = [network(own) for network, own in zip(networks, inputs, strict=True)]
-    return _mean_of(outputs, task, logits)(outputs)
+    each = [keras.Input(one.shape[1:], dtype=one.dtype) for one in outputs]
+    return keras.Model(each, mean_of(each, task, logits), name="mean_of_members")(outputs)
 
 
 def layers_in(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
@@ -80,18 +89,15 @@ def _apart(networks: list[keras.Model]) -> list[keras.Model]:
     return networks
 
 
-def _mean_of(outputs: list[Tensor], task: Task, from_logits: bool) -> keras.Model:
-    inputs = [keras.Input(one.shape[1:], dtype=one.dtype) for one in outputs]
-    stacked = ops.stack([one if one.ndim > 1 else one[:, None] for one in inputs], axis=1)
+def mean_of(outputs: list[Tensor], task: Task, from_logits: bool) -> Tensor:
+    stacked = ops.stack([one if one.ndim > 1 else one[:, None] for one in outputs], axis=1)
     stacked = ops.cast(stacked, "float32")
-    if not from_logits or len(inputs) == 1:
-        mean = ops.mean(stacked, axis=1)
-    elif task == "multiclass":
-        mean = ops.logsumexp(ops.log_softmax(stacked), axis=1) - float(np.log(len(inputs)))
-    else:
-        positive, negative = (ops.logsumexp(ops.log_sigmoid(z), 1) for z in (stacked, -stacked))
-        mean = positive - negative
-    return keras.Model(inputs, mean, name="mean_of_members")
+    if not from_logits or len(outputs) == 1:
+        return ops.mean(stacked, axis=1)
+    if task == "multiclass":
+        return ops.logsumexp(ops.log_softmax(stacked), axis=1) - float(np.log(len(outputs)))
+    positive, negative = (ops.logsumexp(ops.log_sigmoid(z), 1) for z in (stacked, -stacked))
+    return positive - negative
 
 
 @keras.saving.register_keras_serializable(package="keras_eum")
@@ -135,7 +141,7 @@ class Chain(keras.Sequential):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
         model = super().from_config(config, custom_objects)
-        model.remember_columns(json.loads(config.get("columns", "null")))
+        model.remember_columns(json.loads(_stored.chain_config(config)["columns"]))
         return model
 
 

@@ -45,7 +45,7 @@ def over_views(gains: Tensor, views: Tensor | None) -> Tensor:
 
 
 def line_of(prices: Counts) -> Line:
-    if len(prices) == 1:
+    if prices.is_matrix:
         return Line(prices[0], None)
     tp, fp, fn, tn = prices
     offset = fp - tn

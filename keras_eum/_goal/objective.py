@@ -5,8 +5,9 @@ Outside `utilities`, only this module reads a utility's private parts.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,20 +16,17 @@ from keras_eum._base import arguments, backend
 from keras_eum._base.backend import Tensor, is_array
 from keras_eum._base.ops import ops
 from keras_eum._goal.gains import Line, budget_of, line_of
-from keras_eum._rows.confusion import (
-    Counts,
-    mean_weights,
-    no_empty_cells,
-    stacked_shape,
-    to_confusion,
-    to_shares,
-)
+from keras_eum._rows.confusion import Counts, no_empty_cells, stacked_shape
 from keras_eum._rows.context import View, names_in
 from keras_eum._rows.tasks import Task
+from keras_eum.utilities import _rates
 from keras_eum.utilities._averaged import Averaged
 from keras_eum.utilities._base import Utility
 from keras_eum.utilities._constrained import STIFFNESS, Constrained, Limit
 from keras_eum.utilities._weighted import InColumn
+
+# Rows added to each cell, so that all have a price; and a trace, for a product to leave zero.
+SMOOTHING, TRACE = 0.3, 1e-6
 
 
 def serialize(utility: Utility) -> Any:
@@ -116,7 +114,6 @@ class Objective:
                 f"top_k={top_k}", "The full matrix needs one class a row: drop `top_k`."
             )
         self.built_in, self.identity = utility._built_in, utility._identity()
-        self.rate, self.averaged_rate = utility._rate(), utility._averaged_rate()
         self.range = (-np.inf, np.inf) if utility._lowest is None else (utility._lowest, 1.0)
         # How a built-in utility averages over labels, if it does.
         self.average = utility.average if isinstance(utility, Averaged) else None
@@ -143,6 +140,25 @@ class Objective:
         return self.task == "binary" or two_classes
 
     @property
+    def rate(self) -> _rates.RateKind | None:
+        """The rate that it is, where each row is flagged or not."""
+        if self.built_in:
+            return self.utility._rate()
+        return self._rate_by_trial if self.is_two_way else None
+
+    @property
+    def averaged_rate(self) -> _rates.RateKind | None:
+        """The rate that it is for each label, if no label's weight depends on the truth."""
+        return self.utility._averaged_rate() if self.built_in else self._rate_by_trial
+
+    def from_cells(self, cells: Tensor) -> Counts:
+        """The counts of a two-way decision, from the stacked cells of its flags."""
+        if self.full_matrix:
+            return Counts([Counts.unstacked(cells).confusion("binary").matrix])
+        both = self.num_labels == 2
+        return Counts.unstacked(ops.concatenate([cells[::-1], cells], axis=-1) if both else cells)
+
+    @property
     def separable(self) -> bool:
         """Whether each label has a utility of its own, as `label_values` needs."""
         return not self.limits and (self.task == "binary" or self.average == "macro")
@@ -150,22 +166,22 @@ class Objective:
     def smoothed(self, counts: Counts, smoothing: float) -> Counts:
         """Counts with `smoothing` more in each label's tp, fp and fn, and at least that in tn."""
         if self.views:
-            smoothing = smoothing * mean_weights(counts, 1.0)
+            smoothing = smoothing * counts.mean_weights(1.0)
         if not self.full_matrix:
-            return tuple(part + smoothing for part in counts)
+            return counts.map(lambda part: part + smoothing)
         diagonal = np.eye(self.num_labels)
-        return (counts[0] + smoothing * (diagonal + (1 - diagonal) / (self.num_labels - 1)),)
+        return counts.plus((diagonal + (1 - diagonal) / (self.num_labels - 1),), smoothing)
 
     def value(self, counts: Counts) -> Tensor:
         if is_array(counts[0]) and not self.built_in:
             return self._through_backend(self.value, counts)
-        return self._formula(to_confusion(to_shares(counts), self.task))
+        return self._formula(counts.shares.confusion(self.task))
 
     def smooth_value(self, shares: Counts, multipliers: Tensor | None = None) -> Tensor:
         """The form that prices come from: without kinks, and with a penalty for each bound."""
         if is_array(shares[0]) and not self.built_in:
             return self._through_backend(self.smooth_value, shares, multipliers)
-        confusion = to_confusion(shares, self.task)
+        confusion = shares.confusion(self.task)
         if isinstance(self._formula, Constrained):
             return self._formula._smooth(confusion, multipliers)
         return self._formula._smooth(confusion)
@@ -173,18 +189,19 @@ class Objective:
     def label_values(self, counts: Counts) -> Tensor:
         """Each label's own utility, `(..., m)`."""
         if self.task == "binary":
-            return self.smooth_value(counts if self.built_in else to_shares(counts))[..., None]
-        return self.utility(to_confusion(tuple(part[..., None] for part in counts), "multilabel"))
+            return self.smooth_value(counts if self.built_in else counts.shares)[..., None]
+        return self.utility(counts.map(lambda part: part[..., None]).confusion("multilabel"))
 
     def prices(self, shares: Counts, multipliers: Tensor | None = None) -> Counts:
         """What one more unit of share in each cell is worth."""
-        return backend.gradient(lambda at: self.smooth_value(at, multipliers), shares)
+        if is_array(shares[0]):
+            return Counts(self._through_backend(self.prices, shares, multipliers))
+        return backend.gradient(partial(self.smooth_value, multipliers=multipliers), shares)
 
     def line(self, counts: Counts, multipliers: Tensor | None = None) -> Line:
-        """The gains at smoothed counts."""
-        if is_array(counts[0]):
-            return line_of(self._through_backend(self._smoothed_prices, counts, multipliers))
-        return line_of(self._smoothed_prices(counts, multipliers))
+        """The gains at smoothed counts, whose scale changes no decision of a built-in utility."""
+        with no_empty_cells():
+            return line_of(self.prices(counts if self.built_in else counts.shares, multipliers))
 
     def gains(self, counts: Counts, p: Tensor, multipliers: Tensor | None = None) -> Tensor:
         return self.line(counts, multipliers).gains(p)
@@ -213,11 +230,12 @@ class Objective:
 
     @property
     def settings(self) -> str | None:
-        """Text that only objectives which compute the same share. None for a user's code."""
+        """Text that objectives share if they differ in bounds at most. None for a user's code."""
         kinds = (type(part.utility._unweighted()) for part in (self, *self.parts))
         if not (self.built_in and all(kind.__module__.startswith("keras_eum.") for kind in kinds)):
             return None
-        return repr((type(self), serialize(self.utility), self.task, self.num_labels, self.top_k))
+        parts = [(sign, serialize(part.utility)) for sign, part in self.signed_parts]
+        return repr((type(self), parts, self.task, self.num_labels, self.top_k))
 
     def combined(self, values: list[Tensor]) -> Tensor:
         """The value, from that of each of `parts`."""
@@ -228,16 +246,16 @@ class Objective:
         assert isinstance(self._formula, Constrained)
         if is_array(counts[0]) and not self.built_in:
             return self._through_backend(self.violations, counts)
-        return self._formula._violations(to_confusion(to_shares(counts), self.task))
+        return self._formula._violations(counts.shares.confusion(self.task))
 
     def violation(self, place: int, counts: Counts) -> Tensor:
         """One of `violations`, without the cost of the others."""
         limit = self.limits[place]
-        return limit.shortfall(self.parts[1 + place].smooth_value(to_shares(counts))) / limit.scale
+        return limit.shortfall(self.parts[1 + place].smooth_value(counts.shares)) / limit.scale
 
     def penalty_unit(self, shares: Counts) -> Tensor:
         assert isinstance(self._formula, Constrained)
-        return self._formula._unit(to_confusion(shares, self.task))
+        return self._formula._unit(shares.confusion(self.task))
 
     def tightened(self, part: float) -> Objective:
         """The same, with each bound that part of the way to a perfect score."""
@@ -245,6 +263,14 @@ class Objective:
         tightened = self.sibling(self.utility._tightened(part))
         tightened.parts = self.parts  # with what they have compiled
         return tightened
+
+    def with_bounds(self, bounds: Tensor) -> Objective:
+        """For a graph that takes each bound and its scale as inputs, `(limits, 2)`."""
+        assert isinstance(self._formula, Constrained)
+        other, pairs = copy.copy(self), zip(self._formula._limits, ops.unstack(bounds), strict=True)
+        other.limits = [one._replace(bound=own[0], given_scale=own[1]) for one, own in pairs]
+        other._formula = self._formula._with_limits(other.limits)
+        return other
 
     def unmet(self, counts: Counts) -> list[str]:
         """Each broken bound, in words."""
@@ -259,15 +285,23 @@ class Objective:
         """Moves the Lagrange multipliers `step` of the way to today's pressure."""
         return multipliers + step * ops.maximum(STIFFNESS * self.violations(counts), -multipliers)
 
-    def _smoothed_prices(self, counts: Counts, multipliers: Tensor | None = None) -> Counts:
-        # The scale of the counts changes no decision of a built-in utility.
-        shares = counts if self.built_in else to_shares(counts)
-        with no_empty_cells():
-            return self.prices(shares, multipliers)
+    @cached_property
+    def _rate_by_trial(self) -> _rates.RateKind | None:
+        """A user's function is known by its values."""
+        if self.limits or self.views or not (self.is_two_way or self.task == "multilabel"):
+            return None
+        cells = _rates.tried_cells(1 if self.is_two_way else self.num_labels)
+        counts = self.from_cells(cells) if self.is_two_way else Counts(cells)
+        return _rates.matching(cells, self.value(counts))
 
     def _through_backend(self, method: Callable[..., Any], counts: Counts, *others: Any) -> Any:
         """Gradients and users' formulas need tensors."""
-        function = backend.OnArrays(method, built_in=self.built_in)
+
+        def on_tuples(parts: tuple[Tensor, ...], *others: Tensor) -> Any:
+            found = method(Counts(parts), *others)
+            return tuple(found) if isinstance(found, Counts) else found
+
+        function = backend.OnArrays(on_tuples, built_in=self.built_in)
         function = self._on_arrays.setdefault(method.__name__, function)
-        axes = counts[0].ndim - (2 if len(counts) == 1 else 1)
+        axes = counts[0].ndim - (2 if counts.is_matrix else 1)
         return function(axes, counts, *(other for other in others if other is not None))

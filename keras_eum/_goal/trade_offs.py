@@ -29,18 +29,18 @@ def _tricks(objective: Objective) -> Iterator[str]:
 
     def flagging(prior: float, recall: float, false_alarms: float) -> Counts:
         tp, fp = prior * recall, (1 - prior) * false_alarms
-        return tuple(np.full(m, cell) for cell in (tp, fp, prior - tp, 1 - prior - fp))
+        return Counts(np.full(m, cell) for cell in (tp, fp, prior - tp, 1 - prior - fp))
 
     def choosing(recall: float, rest_to: int | None = None) -> Counts:
         """Classes of one size, whose misses go to one class or to all others alike."""
         hits, misses = np.full(m, recall / m), (1 - recall) / m
         if objective.full_matrix:
             spread = (1 - np.eye(m)) / (m - 1) if rest_to is None else np.eye(m)[[rest_to] * m]
-            return (np.diag(hits) + misses * spread,)
+            return Counts([np.diag(hits) + misses * spread])
         fp = np.full(m, misses)
         if rest_to is not None:
             fp[:], fp[rest_to], hits[rest_to] = 0, (m - 1) * misses, 1 / m
-        return hits, fp, 1 / m - hits, 1 - 1 / m - fp
+        return Counts((hits, fp, 1 / m - hits, 1 - 1 / m - fp))
 
     def matches(trick: tuple[float, float]) -> bool:
         return all(

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from keras_eum._base.backend import Tensor, tf
 from keras_eum._goal.objective import Objective
-from keras_eum._online.policy import Policy, Walk, as_float64, scan
+from keras_eum._online.policy import Policy, Walk, as_float64, empty_log, logged
 from keras_eum._online.requests import Batch
 from keras_eum._rows.confusion import Counts, row_counts
 
@@ -23,7 +26,7 @@ def check(objective: Objective, width: int) -> None:
 
 
 def corrected(policy: Policy, offsets: Tensor, rows: Batch) -> Tensor:
-    if policy.correction_rate:
+    if policy.corrects:
         offsets = tf.gather(offsets, tf.minimum(rows.indices, policy.objective.num_labels - 1))
     return policy.corrected(rows, offsets)
 
@@ -31,53 +34,57 @@ def corrected(policy: Policy, offsets: Tensor, rows: Batch) -> Tensor:
 def choose(policy: Policy, walk: Walk, rows: Batch) -> Tensor:
     table = _table(walk.counts)
     counts = _priced_at(policy, tf.gather(table, rows.indices), tf.reduce_sum(table, axis=0))
-    return policy.choose(counts, walk.multipliers, corrected(policy, walk.offsets, rows), rows)
+    p = corrected(policy, walk.offsets, rows)
+    return policy.chosen(policy.objective.gains(counts, p, walk.multipliers), rows)
 
 
 def count(policy: Policy, rows: Batch, *entries: Tensor) -> Counts:
     """`entries` are the labels, the decisions and the weights."""
     cells = row_counts(*entries, full_matrix=False)[:3]
     tp, fp, fn = (by_label(policy, rows, cell) for cell in cells)
-    return tp, fp, fn, tf.nn.relu(tf.reduce_sum(entries[-1]) - tp - fp - fn)
+    return Counts((tp, fp, fn, tf.nn.relu(tf.reduce_sum(entries[-1]) - tp - fp - fn)))
 
 
 def by_label(policy: Policy, rows: Batch, values: Tensor) -> Tensor:
     return tf.math.unsorted_segment_sum(values, rows.indices, policy.objective.num_labels + 1)[:-1]
 
 
-def walk(policy: Policy, start: Walk, rows: Batch, length: Tensor) -> tuple[Tensor, Walk]:
+def walker(policy: Policy, rows: Batch) -> Callable[..., tuple[Tensor, Walk]]:
+    return _by_rows
+
+
+def _by_rows(policy: Policy, start: Walk, rows: Batch, length: Tensor) -> tuple[Tensor, Walk]:
     """Touches only a row's own labels.
 
     What happens to all the others, a true negative and some decay, is kept in two scalars:
     a label's counts are `scale * (table + rows_seen * true_negative)`.
     """
-    m = policy.objective.num_labels
+    m, decay = policy.objective.num_labels, policy.decay if policy.forgets else 1.0
     true_negative = tf.constant([0, 0, 0, 1], tf.float64)
 
-    def decide(carry: Counts, row: Batch, _: Tensor) -> Tensor:
-        table, totals, scale, rows_seen, offsets = carry
+    def next_row(i: Tensor, log: Any, *carry: Tensor) -> tuple[Any, ...]:
+        (table, totals, scale, rows_seen, offsets), row = carry, rows.take(i)
         own = scale * (tf.gather(table, row.indices) + rows_seen * true_negative)
-        p = corrected(policy, offsets, row)
-        return policy.choose(_priced_at(policy, own, totals), start.multipliers, p, row)
-
-    def counted(carry: Counts, row: Batch, _: Tensor, decisions: Tensor) -> Counts:
-        table, totals, scale, rows_seen, offsets = carry
         p, places = corrected(policy, offsets, row), tf.expand_dims(row.indices, 1)
+        gains = policy.objective.gains(_priced_at(policy, own, totals), p, start.multipliers)
+        log, decisions = logged(log, i, policy.chosen(gains, row), length)
         if policy.learns_offsets(row):
             own = policy.next_offsets(tf.gather(offsets, row.indices), *policy.surprises(row, p))
             offsets = tf.tensor_scatter_nd_update(offsets, places, own)
         change = tf.stack(policy.added(row, p, decisions), axis=-1) - true_negative
         if policy.objective.average == "micro":
-            totals = policy.decay * totals + tf.reduce_sum(change, axis=0) + m * true_negative
-        scale *= policy.decay
+            totals = decay * totals + tf.reduce_sum(change, axis=0) + m * true_negative
+        scale *= decay
         table = tf.tensor_scatter_nd_add(table, places, change / scale)
-        return table, totals, scale, rows_seen + 1 / scale, offsets
+        return i + 1, log, table, totals, scale, rows_seen + 1 / scale, offsets
 
     table, offsets = _table(start.counts), tf.pad(start.offsets, [[0, 1]])
     carry = table, tf.reduce_sum(table, axis=0), as_float64(1), as_float64(0), offsets
-    decisions, (table, _, scale, rows_seen, offsets) = scan(decide, counted, carry, rows, length)
+    _, log, table, _, scale, rows_seen, offsets = tf.while_loop(
+        lambda i, *_: i < length, next_row, (0, empty_log(rows), *carry)
+    )
     counts = tf.unstack(scale * (table[:m] + rows_seen * true_negative), axis=-1)
-    return decisions, start._replace(counts=tuple(counts), offsets=offsets[:-1])
+    return log.stack(), start._replace(counts=Counts(counts), offsets=offsets[:-1])
 
 
 def _table(counts: Counts) -> Tensor:
@@ -88,5 +95,5 @@ def _table(counts: Counts) -> Tensor:
 def _priced_at(policy: Policy, own: Tensor, totals: Tensor) -> Counts:
     """The candidates' `own` counts `(..., 4)`, or for a micro average the sum of all."""
     if policy.objective.average == "micro":
-        return tuple(tf.unstack(totals[:, None] + policy.smoothing * policy.objective.num_labels))
-    return policy.smoothed(tuple(tf.unstack(own, axis=-1)))
+        return Counts.unstacked(totals[:, None] + policy.smoothing * policy.objective.num_labels)
+    return policy.smoothed(Counts(tf.unstack(own, axis=-1)))

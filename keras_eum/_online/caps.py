@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from keras_eum._base.backend import Tensor, tf, when
 from keras_eum._goal.objective import Objective
-from keras_eum._rows.confusion import Counts, four_cells, mean_weights
+from keras_eum._rows.confusion import Counts
 from keras_eum.utilities._rates import FLAGGED_SHARE
 
 # Rows that may be flagged beyond the cap, so that the first rows of a stream can be.
@@ -19,7 +20,7 @@ def kept(objective: Objective) -> list[int]:
         return []
 
     def is_flagged_share(part: Objective) -> bool:
-        covers_all = objective.budget is None and part.average is not None
+        covers_all = objective.budget is None and (part.average or not part.built_in)
         return (part.averaged_rate if covers_all else part.rate) == FLAGGED_SHARE
 
     pairs = enumerate(objective.bounded)
@@ -27,20 +28,19 @@ def kept(objective: Objective) -> list[int]:
 
 
 def room(
-    objective: Objective, counts: Counts, rows: Tensor, decay: float, views: Tensor | None = None
+    objective: Objective, counts: Counts, views: Any, rows: Tensor, fading: Tensor, decay: Tensor
 ) -> Tensor:
-    """How many flags the next row may have, after `rows` rows with these counts.
+    """How many flags the next row may have, after these counts of rows that now weigh `rows`.
 
-    Under forgetting the allowance fades too, and the cap then also holds on the unfaded count.
+    Under forgetting the allowance is `fading` too, and the cap also holds on the unfaded count.
     """
-    tp, fp, fn, tn = four_cells(counts)
-    fading = tf.constant(decay, tf.float64) ** rows
+    tp, fp, fn, tn = counts.cells
     # Feedback without a receipt can make faded counts too large, and a new label too small.
-    seen = tf.minimum(tp + fp + fn + tn, rows if decay == 1 else (1 - fading) / (1 - decay))
+    seen = tf.minimum(tp + fp + fn + tn, rows)
     weight = unit = tf.ones_like(seen)
     if objective.views:
         weight = weight if views is None else views
-        seen, unit = seen[:1], mean_weights(counts, weight)
+        seen, unit = seen[:1], counts.mean_weights(weight)
     rooms = []
     for k in kept(objective):
         bound, view = objective.limits[k].bound, objective.parts[1 + k].view

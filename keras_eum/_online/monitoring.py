@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from keras_eum._base.backend import Tensor, gradient, tf
 from keras_eum._goal.objective import Objective, squared
 from keras_eum._online import caps
 from keras_eum._online.policy import Policy, as_float64
 from keras_eum._online.state import State
-from keras_eum._rows.confusion import Counts, four_cells, in_view, to_shares, total_weight
-from keras_eum._statistics.figures import Quantity, quantities, unknown_unless
+from keras_eum._rows.confusion import Counts
+from keras_eum._statistics.figures import Evidence, Report, figures_of, quantities
 from keras_eum._statistics.intervals import (
     Approximate,
     Estimate,
@@ -20,87 +22,104 @@ from keras_eum._statistics.intervals import (
 )
 from keras_eum.utilities._rates import FLAGGED_SHARE
 
-_SMOOTHING = 0.5
+# Jeffreys's prior, which gives an empty cell a variance.
+_HALF_A_ROW = 0.5
+_UNKNOWN = (
+    "A figure is unknown while it has no rows to count, or while flagged and other rows have "
+    "labels at different rates. If late labels will not even that out, label a random sample of "
+    "the rows, and pass it to `keras_eum.report`."
+)
+_FADED = "`half_life` makes old rows count less in these figures."
+_NO_RECENT = "`recent_rows` would show the latest rows apart."
 
 
-def of_state(policy: Policy, state: State, confidence: float) -> dict[str, Any]:
+class _GroupOrAmount(NamedTuple):
+    """Only the counts show which a weight is, so a graph holds the estimates for both."""
+
+    is_group: Tensor
+    of_group: Estimate
+    of_amount: Estimate
+
+    @property
+    def value(self) -> Tensor:
+        return tf.where(self.is_group, self.of_group.value, self.of_amount.value)
+
+    def limits(self, risk: float) -> Any:
+        both = self.of_group.limits(risk), self.of_amount.limits(risk)
+        return tf.unstack(tf.where(self.is_group, *both))
+
+
+def report_of(policy: Policy, state: State, confidence: float) -> Report:
+    found = figures(policy, state, confidence)
+    unknown = any(isinstance(one, dict) and np.isnan(one.get("value", 0)) for one in found.values())
+    notes = [_UNKNOWN] * unknown + [_FADED] * policy.forgets
+    return Report(found, notes + [_NO_RECENT] * (not policy.counts_recent))
+
+
+def figures(policy: Policy, state: State, confidence: float) -> dict[str, Any]:
     objective, periods = policy.objective, state.periods
-    found = _of_counts(objective, state.labelled, state.pending, confidence, policy.decay == 1)
+    found = _of_counts(objective, state.labelled, state.pending, confidence, not policy.forgets)
     found["rows"] = state.clock - periods.started if periods else state.clock
-    decided, kept = tuple(tf.unstack(state.labelled + state.pending)), caps.kept(objective)
+    decided = _plain(objective, Counts.unstacked(state.labelled + state.pending))
     for name, quantity in quantities(objective).items():
-        if any(quantity.limits == [objective.limits[k]] for k in kept):
+        if any(quantity.limits == [objective.limits[k]] for k in policy.caps):
             # It is kept row by row, so it needs no test.
-            rows = tf.reduce_mean(total_weight(_plain(objective, decided)))
+            rows = tf.reduce_mean(decided.total)
             beyond = (found[name]["value"] - quantity.limits[0].bound) * rows - caps.ALLOWANCE
             found[name]["holds"] = as_float64(beyond < 1e-6) + 0 * beyond  # NaN before any row
-    if policy.recent_decay:
-        recent = _of_counts(
-            objective, periods.recent_labelled, periods.recent_pending, confidence, False
-        )
+    if policy.counts_recent:
+        counts = periods.recent_labelled, periods.recent_pending
         rows = tf.minimum(found["rows"], 1 / (1 - policy.recent_decay))
-        found["recent"] = {"rows": rows, **recent}
-    return {
-        "confidence": tf.constant(confidence, tf.float64),
-        "awaiting_labels": state.waiting,
-        **found,
-    }
+        found["recent"] = {"rows": rows, **_of_counts(objective, *counts, confidence, False)}
+    own = {"confidence": tf.constant(confidence, tf.float64), "awaiting_labels": state.waiting}
+    return own | found
 
 
 def estimate_from(objective: Objective, counts: Counts) -> Estimate:
-    return Rate.of(objective, counts) or _linearized(objective, tuple(map(as_float64, counts)))
+    return Rate.of(objective, counts) or _linearized(objective, counts.map(as_float64))
 
 
 def _of_counts(
     objective: Objective, labelled: Tensor, pending: Tensor, confidence: float, unfaded: bool
 ) -> dict[str, Any]:
-    known, decided = tuple(tf.unstack(labelled)), tuple(tf.unstack(labelled + pending))
+    known, decided = Counts.unstacked(labelled), Counts.unstacked(labelled + pending)
     alike = _labelled_alike(_plain(objective, known), _plain(objective, decided))
-    found = {}
-    for name, quantity in quantities(objective).items():
-        part, view = quantity.objective.unweighted, quantity.objective.view
+
+    def evidence_for(weighted: Objective) -> Evidence:
+        part, view, is_known = weighted.unweighted, weighted.view, alike
         needs_labels = part.averaged_rate != FLAGGED_SHARE
-        counts, squares, is_known = known if needs_labels else decided, None, alike
+        each_view = known if needs_labels else decided
+        counts = each_view.in_view(view) if objective.views else each_view
+        estimate: Any = estimate_from(part, counts)
+        rows = estimate.hits + estimate.misses if isinstance(estimate, Rate) else sum(counts)
+        is_exact = as_float64(unfaded and isinstance(estimate, Rate))
         if view:
-            squares = in_view(counts, objective.views.index(squared(objective.views[view])))
-            own = in_view(known, view)
-            is_known &= _labelled_alike(own, in_view(decided, view)) | ~_is_group(own, squares)
-        counts = in_view(counts, view) if objective.views else counts
+            squares = each_view.in_view(objective.views.index(squared(objective.views[view])))
+            own = known.in_view(view)
+            is_known &= _labelled_alike(own, decided.in_view(view)) | ~_is_group(own, squares)
+            is_group = _is_group(counts, squares)
+            estimate = _GroupOrAmount(is_group, estimate, _linearized(part, counts, squares))
+            is_exact *= as_float64(is_group)
         if reads_flagged_rows_only(part):
             is_known = tf.reduce_sum(_sides(counts)[0]) > 1e-6
         elif not needs_labels:
             is_known = True
-        rate = Rate.of(part, counts)
-        is_known &= (rate.hits + rate.misses if rate else tf.reduce_sum(counts)) > 0
-        figures = _figures(quantity, counts, squares, confidence, unfaded)
-        found[name] = unknown_unless(is_known, figures)
-    return found
+        return Evidence(estimate, is_exact, is_known & (tf.reduce_sum(rows) > 0))
+
+    return figures_of(objective, confidence, evidence_for)
 
 
 def _plain(objective: Objective, counts: Counts) -> Counts:
-    return in_view(counts, 0) if objective.views else counts
-
-
-def _figures(
-    quantity: Quantity, counts: Counts, squares: Counts | None, confidence: float, unfaded: bool
-) -> dict[str, Tensor]:
-    """`squares` are the counts by squared weights, which for a group are the counts."""
-    part = quantity.objective.unweighted
-    estimate = estimate_from(part, counts)
-    figures = quantity.figures(estimate, confidence, unfaded and isinstance(estimate, Rate))
-    if squares is None:
-        return figures
-    weighted = quantity.figures(_linearized(part, counts, squares), confidence, False)
-    is_group = _is_group(counts, squares)
-    return {key: tf.where(is_group, one, weighted[key]) for key, one in figures.items()}
+    return counts.in_view(0) if objective.views else counts
 
 
 def _is_group(counts: Counts, squares: Counts) -> Tensor:
+    """Weights of 0 and 1 are their own squares."""
     return tf.reduce_all(tf.stack(counts) == tf.stack(squares))
 
 
 def _sides(counts: Counts) -> tuple[Tensor, Tensor]:
-    tp, fp, fn, tn = four_cells(counts)
+    tp, fp, fn, tn = counts.cells
     return tp + fp, fn + tn
 
 
@@ -115,12 +134,12 @@ def _linearized(objective: Objective, counts: Counts, squares: Counts | None = N
     size = 1.0
     if squares is not None:  # of a heavy row
         size = tf.maximum(tf.reduce_max(tf.math.divide_no_nan(squares, counts)), 1e-100)
-    smoothed = objective.smoothed(counts, _SMOOTHING * size)
-    prices = tf.stack(gradient(lambda at: objective.smooth_value(to_shares(at)), smoothed))
+    smoothed = objective.smoothed(counts, _HALF_A_ROW * size)
+    prices = tf.stack(gradient(lambda at: objective.smooth_value(at.shares), smoothed))
     cells = tf.stack(smoothed)
     axes = None if objective.full_matrix else 0
     prices -= tf.reduce_sum(cells * prices, axes) / tf.reduce_sum(cells, axes)
-    spread = cells if squares is None else tf.stack(squares) + _SMOOTHING * size**2
+    spread = cells if squares is None else tf.stack(squares) + _HALF_A_ROW * size**2
     variances = tf.reduce_sum(spread * prices**2, axes)
     variance = tf.reduce_sum(tf.sqrt(variances)) ** 2
     if objective.budget == 1 and not objective.full_matrix:  # a row touches two classes at most

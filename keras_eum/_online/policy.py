@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from keras_eum._base.backend import Tensor, in_xla, tf
@@ -10,8 +9,8 @@ from keras_eum._goal.gains import over_views, select
 from keras_eum._goal.objective import Objective
 from keras_eum._online import caps, steering
 from keras_eum._online.requests import Batch
-from keras_eum._online.state import Layout
-from keras_eum._rows.confusion import Counts, add, row_counts
+from keras_eum._online.state import Layout, State
+from keras_eum._rows.confusion import Counts, row_counts
 from keras_eum._rows.tasks import shift_logits
 
 # Pending probabilities are multiples of this, so that their sums are exact in any order.
@@ -20,6 +19,7 @@ _GRAIN = 2.0**-30
 _MULTIPLIER_PACE = 1.5
 _WARM_UP_ROWS = 1000.0
 _LARGEST_OFFSET = 30.0
+Numbers = dict[str, Tensor]
 
 
 class Walk(NamedTuple):
@@ -29,14 +29,23 @@ class Walk(NamedTuple):
     offsets: Tensor
     multipliers: Tensor
     clock: Tensor
-    earlier: Counts = ()  # these three as in `Periods`
+    earlier: Counts = Counts()  # these three as in `Periods`
     started: Tensor = None
     changed: Tensor = None
+
+    @classmethod
+    def of(cls, state: State) -> Walk:
+        counts, periods = state.labelled + state.pending, state.periods
+        rest = state.offsets, state.multipliers, state.clock
+        if not periods:
+            return cls(Counts.unstacked(counts), *rest)
+        counts, earlier = map(Counts.unstacked, (counts + periods.earlier, periods.earlier))
+        return cls(counts, *rest, earlier, periods.started, periods.changed)
 
     @property
     def bounded(self) -> Counts:
         """What counts toward the bounds."""
-        return add(self.counts, self.earlier, -1.0)
+        return self.counts.plus(self.earlier, -1.0)
 
 
 def as_float64(values: Tensor) -> Tensor:
@@ -47,35 +56,53 @@ def countable(p: Tensor) -> Tensor:
     return tf.floor(p * (1 / _GRAIN) + 0.5) * _GRAIN
 
 
-def scan(
-    decide: Callable[[Any, Batch, Tensor], Tensor],
-    counted: Callable[[Any, Batch, Tensor, Tensor], Any],
-    carry: Any,
-    rows: Batch,
-    length: Tensor,
-) -> tuple[Tensor, Any]:
-    """Decides and counts the first `length` rows in turn. Returns decisions and the last carry."""
+def empty_log(rows: Batch) -> Any:
+    """For the decisions of a loop over rows."""
+    return tf.TensorArray(tf.float32, tf.shape(rows.p)[0], element_shape=rows.p.shape[1:])
 
-    def body(i: Tensor, carry: Any, decided: Any) -> tuple[Tensor, Any, Any]:
-        row = rows.take(i)
-        decisions = decide(carry, row, i)
-        decided = decided.write(i, tf.cast(decisions, tf.float32))
-        if in_xla():
-            # It would decide again for each count, unless they read a place that it cannot tell.
-            decisions = as_float64(decided.read(tf.minimum(i, length)))
-        return i + 1, counted(carry, row, i, decisions), decided
 
-    decided = tf.TensorArray(tf.float32, tf.shape(rows.p)[0], element_shape=rows.p.shape[1:])
-    _, carry, decided = tf.while_loop(lambda i, *_: i < length, body, (0, carry, decided))
-    return decided.stack(), carry
+def logged(log: Any, i: Tensor, decisions: Tensor, length: Tensor) -> tuple[Any, Tensor]:
+    """XLA would decide again for each count, unless they read a place that it cannot tell."""
+    log = log.write(i, tf.cast(decisions, tf.float32))
+    return log, as_float64(log.read(tf.minimum(i, length))) if in_xla() else decisions
 
 
 class Policy(NamedTuple):
+    """Its numbers are floats, or tensors in a graph that serves any. One that is off is None."""
+
     objective: Objective
-    smoothing: float
-    decay: float
-    correction_rate: float
-    recent_decay: float
+    smoothing: Any
+    decay: Any
+    correction_rate: Any
+    recent_decay: Any
+
+    def numbers(self) -> Numbers:
+        found: Any = {name: one for name, one in self._asdict().items() if isinstance(one, float)}
+        if limits := self.objective.limits:
+            found["limits"] = [(limit.bound, limit.scale) for limit in limits]
+        return {name: tf.constant(one, tf.float64) for name, one in found.items()}
+
+    def given(self, numbers: Numbers) -> Policy:
+        others = {name: one for name, one in numbers.items() if name != "limits"}
+        if "limits" in numbers:
+            others["objective"] = self.objective.with_bounds(numbers["limits"])
+        return self._replace(**others)
+
+    @property
+    def forgets(self) -> bool:
+        return self.decay is not None
+
+    @property
+    def corrects(self) -> bool:
+        return self.correction_rate is not None
+
+    @property
+    def counts_recent(self) -> bool:
+        return self.recent_decay is not None
+
+    @property
+    def caps(self) -> list[int]:
+        return caps.kept(self.objective)
 
     @property
     def layout(self) -> Layout:
@@ -84,65 +111,65 @@ class Policy(NamedTuple):
             objective.task,
             objective.columns,
             objective.full_matrix,
-            self.correction_rate > 0,
+            self.corrects,
             len(objective.limits),
-            self.decay,
+            self.decay or 1.0,
             objective.goal,
-            self.recent_decay,
+            self.recent_decay or 0.0,
         )
 
     def decide(self, walk: Walk, rows: Batch) -> Tensor:
         """OMMA itself: decide by the gradient at the counts so far."""
-        p = self.corrected(rows, walk.offsets)
-        return self.choose(self.smoothed(walk.counts), walk.multipliers, p, rows)
+        p, counts = self.corrected(rows, walk.offsets), self.smoothed(walk.counts)
+        return self.chosen(self.objective.gains(counts, p, walk.multipliers), rows)
 
-    def decide_in_turn(self, walk: Walk, row: Batch) -> Tensor:
-        """For the one row that comes next, which a cap may overrule."""
-        objective, decisions = self.objective, self.decide(walk, row)
-        if not caps.kept(objective):
+    def chosen(self, gains: Tensor, rows: Batch) -> Tensor:
+        gains = over_views(gains, rows.views)
+        if rows.allowed is None:
+            return select(gains, self.objective.budget)
+        gains = tf.where(rows.allowed, gains, tf.constant(float("-inf"), tf.float64))
+        return select(gains, self.objective.budget, rows.indices) * as_float64(rows.allowed)
+
+    def capped(self, walk: Walk, row: Batch, decisions: Tensor) -> Tensor:
+        """For the one row that comes next."""
+        if not self.caps:
             return decisions
 
         def gains() -> Tensor:
             p = self.corrected(row, walk.offsets)
-            return objective.gains(self.smoothed(walk.counts), p, walk.multipliers)
+            return self.objective.gains(self.smoothed(walk.counts), p, walk.multipliers)
 
-        room = caps.room(objective, walk.bounded, walk.clock - walk.started, self.decay, row.views)
-        return caps.within(objective, decisions, room, gains)
+        return caps.within(self.objective, decisions, self.room(walk, row.views), gains)
+
+    def room(self, walk: Walk, views: Tensor | None = None) -> Tensor:
+        rows, decay = walk.clock - walk.started, self.decay if self.forgets else 1.0
+        faded = self.faded_weight(rows), self.fading(rows), decay
+        return caps.room(self.objective, walk.bounded, views, *faded)
 
     def counted(self, walk: Walk, row: Batch, decisions: Tensor) -> Walk:
-        p, learns = self.corrected(row, walk.offsets), self.learns_offsets(row)
-        end = walk._replace(
-            counts=add(tuple(map(self.aged, walk.counts)), self.added(row, p, decisions)),
-            offsets=self.next_offsets(walk.offsets, *self.surprises(row, p))
-            if learns
-            else walk.offsets,
-            clock=walk.clock + 1,
-            earlier=tuple(map(self.aged, walk.earlier)),
-        )
+        p, offsets = self.corrected(row, walk.offsets), walk.offsets
+        if self.learns_offsets(row):
+            offsets = self.next_offsets(offsets, *self.surprises(row, p))
+        counts = walk.counts.map(self.aged).plus(self.added(row, p, decisions))
+        earlier = walk.earlier.map(self.aged)
+        end = walk._replace(counts=counts, offsets=offsets, clock=walk.clock + 1, earlier=earlier)
         if not self.objective.limits:
             return end
         unlabelled = Batch(row.p, views=row.views)
         expected = wanted = self.added(unlabelled, p, decisions)
-        if caps.kept(self.objective):
+        if self.caps:
             wanted = self.added(unlabelled, p, self.decide(walk, row))
         labels = None if row.labels is None else as_float64(1)
         multipliers = self.next_multipliers(walk, end, expected, wanted, as_float64(1), labels)
         return end._replace(multipliers=multipliers)
 
     def learns_offsets(self, rows: Batch) -> bool:
-        return self.correction_rate > 0 and rows.labels is not None
+        return self.corrects and rows.labels is not None
 
     def corrected(self, rows: Batch, offsets: Tensor) -> Tensor:
         """`offsets` are those of the rows' own columns."""
         p = as_float64(rows.p)
-        return shift_logits(p, offsets, self.objective.task) if self.correction_rate else p
-
-    def choose(self, counts: Counts, multipliers: Tensor, p: Tensor, rows: Batch) -> Tensor:
-        gains = over_views(self.objective.gains(counts, p, multipliers), rows.views)
-        if rows.allowed is None:
-            return select(gains, self.objective.budget)
-        gains = tf.where(rows.allowed, gains, tf.constant(float("-inf"), tf.float64))
-        return select(gains, self.objective.budget, rows.indices) * as_float64(rows.allowed)
+        return shift_logits(p, offsets, self.objective.task) if self.corrects else p
 
     def smoothed(self, counts: Counts) -> Counts:
         return self.objective.smoothed(counts, self.smoothing)
@@ -161,12 +188,17 @@ class Policy(NamedTuple):
         return row_counts(self.targets(rows, p), decisions, rows.views, full_matrix=full_matrix)
 
     def aged(self, counts: Tensor, rows: Tensor | None = None) -> Tensor:
-        if self.decay == 1:
+        if not self.forgets:
             return counts
         return counts * (self.decay if rows is None else self.fading(rows))
 
     def fading(self, rows: Tensor) -> Tensor:
-        return tf.constant(self.decay, tf.float64) ** as_float64(rows)
+        decay = tf.convert_to_tensor(self.decay if self.forgets else 1.0, tf.float64)
+        return decay ** as_float64(rows)
+
+    def faded_weight(self, rows: Tensor) -> Tensor:
+        """Of that many latest rows together."""
+        return (1 - self.fading(rows)) / (1 - self.decay) if self.forgets else as_float64(rows)
 
     def surprises(self, rows: Batch, p: Tensor) -> tuple[Tensor, Tensor]:
         """How far each observed label was above its probability, and how far below."""
@@ -198,11 +230,11 @@ class Policy(NamedTuple):
         """
         objective, multipliers = self.objective, start.multipliers
         if not isinstance(objective, steering.Steered):
-            return self._stepped_multipliers(start, add(wanted, expected, -1.0), rows)
-        middle = end._replace(counts=add(tuple(self.aged(c, rows) for c in start.counts), expected))
+            return self._stepped_multipliers(start, wanted.plus(expected, -1.0), rows)
+        middle = end._replace(counts=start.counts.map(lambda c: self.aged(c, rows)).plus(expected))
         stages = [(middle, wanted, rows)]
         if labels is not None:
-            stages.append((end, add(end.counts, middle.counts, -1.0), labels))
+            stages.append((end, end.counts.plus(middle.counts, -1.0), labels))
         before = steering.PricedCounts.at(objective, start.counts, self.smoothing)
         for walk, change, size in stages:
             after = steering.PricedCounts.at(objective, walk.counts, self.smoothing)
@@ -214,10 +246,10 @@ class Policy(NamedTuple):
 
     def _stepped_multipliers(self, walk: Walk, withheld: Counts, rows: Tensor) -> Tensor:
         objective, seen = self.objective, walk.clock - walk.changed
-        memory = seen if self.decay == 1 else tf.minimum(seen, 1 / (1 - self.decay))
+        memory = tf.minimum(seen, 1 / (1 - self.decay)) if self.forgets else seen
         step = tf.minimum(_MULTIPLIER_PACE * tf.math.log1p(rows / (memory + _WARM_UP_ROWS)), 1.0)
         multipliers = objective.next_multipliers(self.smoothed(walk.counts), walk.multipliers, step)
-        if not (kept := caps.kept(objective)):
+        if not (kept := self.caps):
             return multipliers
         # The counts never show a cap as broken, so the flags that it withheld must.
         own = [(k in kept) / limit.scale for k, limit in enumerate(objective.limits)]

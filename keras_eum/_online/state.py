@@ -9,7 +9,7 @@ A layer that may come to need version 2 works in it, and writes version 1 while 
 
 Under bounds, counts and multipliers serve one goal only. Version 1 has no entry to name it, and
 released exports refuse any other length or header, so the goal's checksum is in the decay's last
-digits. A state without that mark, as release 0.1.0 wrote them, gets it when it next changes.
+digits. A state without that mark, as release 0.1.0 wrote them, gets it by its next change.
 """
 
 from __future__ import annotations

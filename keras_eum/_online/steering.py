@@ -12,14 +12,15 @@ multiplier prices false positives alone.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_eum._base.backend import Tensor, gradient, tf
 from keras_eum._goal.objective import Objective, squared
 from keras_eum._online import caps
-from keras_eum._rows.confusion import Counts, four_cells, no_empty_cells, to_shares
+from keras_eum._rows.confusion import Counts, no_empty_cells
 from keras_eum.utilities._rates import PRECISION
 
 # Time is counted in a bound's rarer events, such as the misses that a floor on recall allows.
@@ -28,22 +29,46 @@ _SETTLING, _SETTLING_SHARE = 1.0, 0.08
 _REPAYING, _REPAYING_SHARE = 10.0, 0.25
 # Until there are about this many events, the probabilities are trusted more than the labels.
 _DOUBT = 10.0
-_FIRST_THRESHOLD, _LEAST_THRESHOLD, _LARGEST_MULTIPLIER = 0.25, 1e-7, 1e4
+# A new stream has no threshold to steer from. This one flags enough rows to learn from.
+_FIRST_THRESHOLD = 0.25
+# Rarer than float32 outputs resolve near 1, and it keeps the logit finite.
+_LEAST_THRESHOLD = 1e-7
+# Here the objective no longer moves the threshold, so a larger multiplier would change nothing.
+_LARGEST_MULTIPLIER = 1e4
+# At this log odds ratio between the classes, a unit of error takes a step of one logit.
+_USUAL_SEPARATION = 3.0
 # A lifted threshold sinks this fast, against repayment, or it could stay above every score.
 _SINKING = 0.1
 _FALSE_POSITIVES = np.eye(4)[1]
 
 
+class Pressure(NamedTuple):
+    """The two prices that each stored multiplier holds."""
+
+    usual: Tensor
+    on_false_positives: Tensor  # of a floor on precision: what is stored beyond the largest
+
+    @classmethod
+    def of(cls, objective: Steered, multipliers: Tensor) -> Pressure:
+        beyond = objective.on_precision * tf.nn.relu(multipliers - _LARGEST_MULTIPLIER)
+        return cls(multipliers - beyond, beyond)
+
+
 class Steered(Objective):
     """The plain Lagrangian, since a penalty on the rows so far would fight the steering."""
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        floors = (one.is_floor and part.unweighted.rate == PRECISION for one, part in self.bounded)
+        self.on_precision = np.array(list(floors))
+
     def smooth_value(self, shares: Counts, multipliers: Tensor | None = None) -> Tensor:
-        usual, excess = _split(self, multipliers)
-        penalty = tf.reduce_sum(usual * self.violations(shares), axis=-1)
-        for k in np.flatnonzero(_on_precision(self)):
+        pressure = Pressure.of(self, multipliers)
+        penalty = tf.reduce_sum(pressure.usual * self.violations(shares), axis=-1)
+        for k in np.flatnonzero(self.on_precision):
             tp, fp, _, _ = tf.unstack(cells_of(self, shares)[:, self.parts[1 + k].view])
             harm = tf.stop_gradient(tp / (tp + fp) ** 2) / self.limits[k].scale
-            penalty += excess[k] * harm * fp
+            penalty += pressure.on_false_positives[k] * harm * fp
         return self.parts[0].smooth_value(shares) - self.penalty_unit(shares) * penalty
 
 
@@ -58,30 +83,24 @@ class PricedCounts(NamedTuple):
 
     @classmethod
     def at(cls, objective: Objective, raw: Counts, smoothing: float) -> PricedCounts:
-        def counts(at: Counts) -> Counts:
-            (cells,) = at
-            if objective.full_matrix:
-                return (tf.gather(cells[:, 0], [[3, 1], [2, 0]]),)
-            both = objective.num_labels == 2
-            return tuple(tf.unstack(tf.concat([cells[::-1], cells], axis=-1) if both else cells))
-
-        def value(at: Counts) -> Tensor:
-            shares = to_shares(counts(at))
+        def value(at: tuple[Tensor]) -> Tensor:
+            shares = objective.from_cells(*at).shares
             return objective.parts[0].smooth_value(shares) / objective.penalty_unit(shares)
+
+        def violation(place: int, at: tuple[Tensor]) -> Tensor:
+            return objective.violation(place, objective.from_cells(*at))
 
         smoothed = objective.smoothed(raw, smoothing)
         cells, totals = cells_of(objective, smoothed), tf.reduce_sum(cells_of(objective, raw), 0)
         with no_empty_cells():
-            harms = [
-                gradient(lambda at, k=k: objective.violation(k, counts(at)), [cells])[0]  # type: ignore[misc]
-                for k in range(len(objective.limits))
-            ]
+            places = range(len(objective.limits))
+            harms = [gradient(partial(violation, place), (cells,))[0] for place in places]
             violations = objective.violations(smoothed)
-            return cls(cells, totals, gradient(value, [cells])[0], violations, tf.stack(harms))
+            return cls(cells, totals, gradient(value, (cells,))[0], violations, tf.stack(harms))
 
-    def for_rows(self, weights: Tensor, usual: Tensor, excess: Tensor) -> tuple[Tensor, Tensor]:
+    def for_rows(self, weights: Tensor, pressure: Pressure) -> tuple[Tensor, Tensor]:
         """For each bound's typical row, `(limits, 4)`: all prices together, and its own harms."""
-        of_cells = usual[:, None] + excess[:, None] * _FALSE_POSITIVES
+        of_cells = pressure.usual[:, None] + pressure.on_false_positives[:, None] * _FALSE_POSITIVES
         prices = self.objective - tf.reduce_sum(of_cells[..., None] * self.harms, axis=0)
         return tuple(tf.reduce_sum(one * weights[:, None], axis=-1) for one in (prices, self.harms))
 
@@ -97,48 +116,37 @@ class Move(NamedTuple):
 
 
 def cells_of(objective: Objective, counts: Counts) -> Tensor:
-    return tf.stack(four_cells(counts))[:, 0 if objective.views else -1 :]
+    return tf.stack(counts.cells)[:, 0 if objective.views else -1 :]
 
 
 def next_multipliers(
-    objective: Objective, before: PricedCounts, after: PricedCounts, multipliers: Tensor, move: Move
+    objective: Steered, before: PricedCounts, after: PricedCounts, multipliers: Tensor, move: Move
 ) -> Tensor:
     weights, own = _typical_rows(objective, after.cells), _own_views(objective)
-    usual, excess = _split(objective, multipliers)
-    prices, harms = before.for_rows(weights, usual, excess)
+    pressure = Pressure.of(objective, multipliers)
+    prices, harms = before.for_rows(weights, pressure)
     at_zero, at_one = _gain(prices, 0.0), _gain(prices, 1.0)
     threshold = tf.math.divide_no_nan(at_zero, at_zero - at_one)
     threshold = tf.clip_by_value(threshold, _LEAST_THRESHOLD, 1 - _LEAST_THRESHOLD)
     # 1 where a bound gains by a lower threshold.
-    lowers = (_gain(harms, threshold) < 0) & ~_on_precision(objective)
+    lowers = (_gain(harms, threshold) < 0) & ~objective.on_precision
     sides = 2 * tf.cast(lowers, tf.float64) - 1
     was_seen, is_seen = (tf.linalg.matvec(own, one.totals) > 0 for one in (before, after))
     threshold = tf.where(was_seen | move.is_news, threshold, np.float64(_FIRST_THRESHOLD))
-    steps = _steps(objective, after, move, own * weights, excess > 0)
+    steps = _steps(objective, after, move, own * weights, pressure.on_false_positives > 0)
     wanted = 1 / (1 + (1 / threshold - 1) * tf.exp(sides * steps))
-    prices, harms = after.for_rows(weights, usual, excess)
+    prices, harms = after.for_rows(weights, pressure)
     gain, harm = _gain(prices, wanted), _gain(harms, wanted)
     helps = sides * tf.maximum(-sides * harm, 1e-100)
     solved = tf.clip_by_value(multipliers - gain / helps, 0, _LARGEST_MULTIPLIER)
-    if (on_precision := _on_precision(objective)).any():
+    if (on_precision := objective.on_precision).any():
         of_false = _gain(harms * _FALSE_POSITIVES, wanted)
-        unbounded = gain + usual * harm + excess * of_false
+        unbounded = gain + pressure.usual * harm + pressure.on_false_positives * of_false
         beyond = tf.nn.relu(unbounded - _LARGEST_MULTIPLIER * harm) / of_false
         beyond = tf.minimum(beyond, _LARGEST_MULTIPLIER**2)
         needed = tf.minimum(unbounded / tf.maximum(harm, 1e-100), _LARGEST_MULTIPLIER) + beyond
         solved = tf.where(on_precision, tf.where(unbounded > 0, needed, 0), solved)
     return tf.where(is_seen & (move.rows > 0), solved, multipliers)
-
-
-def _on_precision(objective: Objective) -> np.ndarray:
-    pairs = objective.bounded
-    return np.array([one.is_floor and part.unweighted.rate == PRECISION for one, part in pairs])
-
-
-def _split(objective: Objective, multipliers: Tensor) -> tuple[Tensor, Tensor]:
-    """The usual multipliers, and the excess of those of floors on precision."""
-    excess = _on_precision(objective) * tf.nn.relu(multipliers - _LARGEST_MULTIPLIER)
-    return multipliers - excess, excess
 
 
 def _own_views(objective: Objective) -> np.ndarray:
@@ -160,7 +168,7 @@ def _typical_rows(objective: Objective, cells: Tensor) -> Tensor:
 
 
 def _steps(
-    objective: Objective, now: PricedCounts, move: Move, weights: Tensor, is_lifted: Tensor
+    objective: Steered, now: PricedCounts, move: Move, weights: Tensor, is_lifted: Tensor
 ) -> Tensor:
     """For each bound, a Newton step in the threshold's logit; positive toward safety.
 
@@ -175,18 +183,21 @@ def _steps(
     spread = tf.reduce_max(harms, axis=1) - tf.reduce_min(harms, axis=1) + 1e-100
     # In rows, such as missed positives, by which each kind of row sets a bound back.
     setbacks = (harms + (now.violations / rows)[:, None]) / spread[:, None]
-    if (on_precision := _on_precision(objective)).any():  # which only a flag can set back
-        exact = np.array([[one.bound - 1, one.bound, 0, 0] for one in objective.limits])
+    limits = [(one.bound, one.scale) for one in objective.limits]
+    bounds, scales = tf.unstack(tf.convert_to_tensor(limits, tf.float64), axis=1)
+    if (on_precision := objective.on_precision).any():  # which only a flag can set back
+        exact = bounds[:, None] * [1, 1, 0, 0] - [1, 0, 0, 0]
         setbacks = tf.where(on_precision[:, None], exact, setbacks)
-    rooms = [max(one.bound * (1 - one.bound), 0) / one.scale or 1.0 for one in objective.limits]
-    events = np.array(rooms) / spread
+    # A rate near its bound has this variance. Other utilities count an event for each scale.
+    variances = bounds * (1 - bounds) / scales
+    events = tf.where(variances > 0, variances, 1) / spread
     error = tf.reduce_sum(setbacks * change, axis=1)
     if move.is_news:
         error *= events / (events + _DOUBT)
     else:
         counted = events * tf.reduce_sum(counted_cells, axis=1) / rows
         # A cap withholds flags once it is reached, so it saves some for a busy spell.
-        saving = np.isin(range(len(rooms)), caps.kept(objective)).astype("float64")
+        saving = np.isin(range(len(limits)), caps.kept(objective)).astype("float64")
         debt = tf.reduce_sum(setbacks * counted_cells, 1) + saving * tf.sqrt(tf.nn.relu(counted))
         repaid = tf.clip_by_value(debt / (_REPAYING + _REPAYING_SHARE * counted), -1, 1)
         passed = move.rows / all_rows
@@ -201,7 +212,7 @@ def _steps(
     pace = tf.maximum(_SETTLING + events * memory / all_rows, events * move.rows / all_rows)
     # The better the classes are told apart, the further a threshold must go to change a rate.
     tp, fp, fn, tn = tf.unstack(cells, axis=1)
-    reach = tf.maximum(tf.math.log(tp * tn / (fp * fn)), 1) / 3
+    reach = tf.maximum(tf.math.log(tp * tn / (fp * fn)), 1) / _USUAL_SEPARATION
     return tf.clip_by_value(reach * error / pace, -1, 1)
 
 

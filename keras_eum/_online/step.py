@@ -10,31 +10,27 @@ from keras_eum._online import candidates, dense
 from keras_eum._online.policy import Policy, Walk, as_float64, countable
 from keras_eum._online.requests import Batch
 from keras_eum._online.state import State
-from keras_eum._online.steering import Steered
 from keras_eum._rows.confusion import Counts
 
 
 def peek(policy: Policy, state: State, rows: Batch) -> Tensor:
     """Today's rule on every row."""
-    return tf.cast(_form(rows).choose(policy, _walk_of(state), rows), tf.float32)
+    return tf.cast(_form(rows).choose(policy, Walk.of(state), rows), tf.float32)
 
 
 def advance(policy: Policy, state: State, rows: Batch, length: Tensor) -> tuple[Tensor, State]:
     """Decides the first `length` rows in turn. Each is counted, as pending if it has no label."""
-    decisions, end = _form(rows).walk(policy, _walk_of(state), rows, length)
+    decisions, end = _form(rows).walker(policy, rows)(policy, Walk.of(state), rows, length)
     labelled, pending = policy.aged(state.labelled, length), policy.aged(state.pending, length)
-    counts, waiting, periods = (
-        tf.stack(end.counts),
-        state.waiting,
-        _aged(policy, state.periods, length),
-    )
+    counts, waiting = tf.stack(end.counts), state.waiting
+    periods = _aged(policy, state.periods, length)
     counts = counts - periods.earlier if periods else counts
 
     def counts_where(shown: Tensor, targets: Tensor, policy: Policy) -> Tensor:
         weights = shown * as_float64(ages >= 0) * policy.fading(tf.nn.relu(ages))
         return _count(policy, rows, targets, decisions, weights)
 
-    if rows.observed is not None or policy.recent_decay:
+    if rows.observed is not None or policy.counts_recent:
         ages = length - 1 - tf.range(tf.shape(rows.p)[0])[:, None]
         observed = as_float64(rows.labels is not None if rows.observed is None else rows.observed)
     if rows.labels is None:
@@ -45,7 +41,7 @@ def advance(policy: Policy, state: State, rows: Batch, length: Tensor) -> tuple[
         labelled += counts_where(observed, rows.labels, policy)
         pending = tf.nn.relu(counts - labelled)
         waiting += as_float64(length) - tf.reduce_sum(_any_label(observed * as_float64(ages >= 0)))
-    if policy.recent_decay:
+    if policy.counts_recent:
         recent, p = _recent(policy), _form(rows).corrected(policy, state.offsets, rows)
         known = 0 if rows.labels is None else counts_where(observed, rows.labels, recent)
         periods = periods._replace(
@@ -62,7 +58,7 @@ def advance(policy: Policy, state: State, rows: Batch, length: Tensor) -> tuple[
 def receipt(policy: Policy, state: State, rows: Batch) -> Tensor:
     """For rows about to be decided: when each was, and as what it was counted."""
     parts = [state.clock + as_float64(tf.range(tf.shape(rows.p)[0])[:, None] + 1)]
-    if policy.correction_rate:
+    if policy.corrects:
         parts.append(_form(rows).corrected(policy, state.offsets, rows))
     return tf.concat(parts, axis=-1)
 
@@ -85,7 +81,7 @@ def feedback(policy: Policy, state: State, rows: Batch) -> State:
         ages = recent_ages = tf.nn.relu(state.clock + new_rows - rows.decided_at)
     counted_as = countable(p if rows.counted_as is None else rows.counted_as)
 
-    def moved(policy: Policy, ages: Tensor, labelled: Tensor, pending: Tensor) -> Counts:
+    def moved(policy: Policy, ages: Tensor, labelled: Tensor, pending: Tensor) -> Any:
         weights = observed * policy.fading(ages)[:, None]
         known = _count(policy, rows, rows.labels, rows.decisions, weights)
         expected = _count(policy, rows, counted_as, rows.decisions, weights)
@@ -94,7 +90,7 @@ def feedback(policy: Policy, state: State, rows: Batch) -> State:
 
     labelled, pending, expected = moved(policy, ages, state.labelled, state.pending)
     periods = _aged(policy, state.periods, new_rows)
-    if policy.recent_decay:
+    if policy.counts_recent:
         recent = moved(
             _recent(policy), recent_ages, periods.recent_labelled, periods.recent_pending
         )
@@ -103,53 +99,31 @@ def feedback(policy: Policy, state: State, rows: Batch) -> State:
         labelled=labelled, pending=pending, clock=state.clock + new_rows, periods=periods
     )
     new = new._replace(waiting=tf.nn.relu(state.waiting - tf.reduce_sum(seen)))
-    if policy.correction_rate:
+    if policy.corrects:
         # The errors of the model before say nothing about this one's.
-        own = (
-            1.0
-            if rows.decided_at is None
-            else as_float64(rows.decided_at > periods.changed)[:, None]
-        )
+        at = rows.decided_at
+        own = 1.0 if at is None else as_float64(at > periods.changed)[:, None]
         surprises = (form.by_label(policy, rows, own * one) for one in policy.surprises(rows, p))
         new = new._replace(offsets=policy.next_offsets(state.offsets, *surprises))
     if policy.objective.limits:
-        labels, start, end = tf.reduce_sum(seen), _walk_of(state), _walk_of(new)
-        added = tuple(tf.unstack(expected * tf.math.divide_no_nan(new_rows, labels)))
+        labels, start, end = tf.reduce_sum(seen), Walk.of(state), Walk.of(new)
+        added = Counts.unstacked(expected * tf.math.divide_no_nan(new_rows, labels))
         multipliers = policy.next_multipliers(start, end, added, added, new_rows, labels)
         new = new._replace(multipliers=multipliers)
     return new
 
 
-def resumed(policy: Policy, state: State, is_marked: Tensor) -> State:
-    """An unmarked state's multipliers go with a quadratic penalty, which steering has not."""
-    if not isinstance(policy.objective, Steered):
-        return state
-    counts = policy.smoothed(_walk_of(state).counts)
-    same_rule = policy.objective.next_multipliers(counts, state.multipliers, 1.0)
-    return state._replace(multipliers=tf.where(is_marked, state.multipliers, same_rule))
-
-
 def utility(policy: Policy, state: State) -> Tensor:
-    return policy.objective.value(tuple(tf.unstack(state.labelled)))
+    return policy.objective.value(Counts.unstacked(state.labelled))
 
 
 def line(policy: Policy, state: State) -> Line:
     """Today's gains, on corrected probabilities."""
-    return policy.objective.line(policy.smoothed(_walk_of(state).counts), state.multipliers)
+    return policy.objective.line(policy.smoothed(Walk.of(state).counts), state.multipliers)
 
 
 def _form(rows: Batch) -> Any:
     return dense if rows.indices is None else candidates
-
-
-def _walk_of(state: State) -> Walk:
-    counts, rest = state.labelled + state.pending, (state.offsets, state.multipliers, state.clock)
-    if not (periods := state.periods):
-        return Walk(tuple(tf.unstack(counts)), *rest)
-    counts, earlier = (
-        tuple(tf.unstack(one)) for one in (counts + periods.earlier, periods.earlier)
-    )
-    return Walk(counts, *rest, earlier, periods.started, periods.changed)
 
 
 def _aged(policy: Policy, periods: Any, rows: Tensor) -> Any:

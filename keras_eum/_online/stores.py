@@ -8,12 +8,12 @@ lock; and since deadlines remain, a call adds its change to the state, never wri
 from __future__ import annotations
 
 import uuid
-from functools import partial
 from typing import Any, NamedTuple
 
-from keras_eum._base.backend import Tensor, after, compiled, on_host, tf
+from keras_eum._base.backend import Graph, Tensor, after, on_host, tf
+from keras_eum._online.loading import loaded
+from keras_eum._online.policy import Policy
 from keras_eum._online.state import Layout, State
-from keras_eum._online.tracing import Traces
 
 Named = dict[str, Tensor]
 
@@ -31,7 +31,7 @@ class Locked:
     def __init__(self, layout: Layout, variable: Any) -> None:
         self.layout, self._variable = layout, variable
         self._lock_name = f"omma_{uuid.uuid4().hex}"
-        self._traces = Traces()
+        self._overwriting = Graph(self.overwrite, tf.TensorSpec(variable.shape, tf.float64))
 
     def vector(self) -> Tensor:
         with on_host():
@@ -52,8 +52,7 @@ class Locked:
 
     def overwrite(self, vector: Tensor) -> Tensor:
         if tf.executing_eagerly():
-            trace = partial(compiled, self.overwrite, tf.TensorSpec([len(vector)], tf.float64))
-            return self._traces.get(None, trace)(tf.constant(vector))
+            return self._overwriting.traced()(tf.convert_to_tensor(vector))
         with on_host():
             lock = self._acquire([vector])
             self._variable.value.assign(after([lock], vector))
@@ -72,11 +71,11 @@ class Locked:
 class Passed:
     """A state that comes with the call, and goes back among its outputs."""
 
-    def __init__(self, layout: Layout, vector: Tensor) -> None:
-        self.layout, self._vector = layout, vector
+    def __init__(self, policy: Policy, vector: Tensor) -> None:
+        self.layout, self._policy, self._vector = policy.layout, policy, vector
 
     def vector(self) -> Tensor:
-        return self.layout.adopt("state", self._vector)
+        return loaded(self._policy, self._vector)
 
     def begin(self, inputs: Named) -> Turn:
         vector = self.vector()

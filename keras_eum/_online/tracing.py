@@ -1,97 +1,50 @@
-"""Lets a method that builds a graph for a request be called eagerly, and on replicas."""
+"""OMMA's graphs: one for each kind of request, shared where layers compute the same."""
 
 from __future__ import annotations
 
-import threading
+import hashlib
 from collections.abc import Callable
-from functools import wraps
+from functools import cache
 from typing import Any
 
-from keras_eum._base.assertions import reason_of
-from keras_eum._base.backend import Tensor, compiled, tf
+from keras_eum._base.backend import Graph, Tensor, tf
 
-Method = Callable[..., dict[str, Tensor]]
 _MOST_GRAPHS = 64
-_RECIPE = (
-    "Let the model predict probabilities there, and call `decide` on them in one process, "
-    "outside the strategy. To decide inside the model, put in the layer's `freeze()`."
-)
 
 
-class Traces:
-    """The most recently traced graphs, each traced once even if several threads ask for it."""
+class Graphs:
+    """The most recently made ones."""
 
     def __init__(self) -> None:
-        self._graphs: dict[Any, Any] = {}
-        self._tracing = threading.RLock()
+        self._graphs: dict[Any, Graph] = {}
 
-    def get(self, key: Any, trace: Callable[[], Any]) -> Any:
+    def get(self, key: Any, make: Callable[[], Graph]) -> Graph:
         graph = self._graphs.get(key)
         if graph is None:
-            with self._tracing:
-                graph = self._graphs[key] = self._graphs.get(key) or trace()
-                self._graphs = dict(list(self._graphs.items())[-_MOST_GRAPHS:])
+            graph = self._graphs.setdefault(key, make())
+            for old in list(self._graphs)[:-_MOST_GRAPHS]:
+                self._graphs.pop(old, None)
         return graph
 
 
-def traced(method: Method) -> Method:
-    """Eagerly, runs one of the runner's `traces`, and turns a failure into a `ValueError`."""
+def fingerprint(function: Any) -> str:
+    """Equal for traced functions that have the same operations and constants."""
+    whole = function.graph.as_graph_def()
+    bodies = {one.signature.name: one for one in whole.library.function}
 
-    @wraps(method)
-    def call(runner: Any, request: dict[str, Tensor], **options: Any) -> dict[str, Tensor]:
-        if not tf.executing_eagerly():
-            _refuse_tpu()
-            return tf.autograph.experimental.do_not_convert(method)(runner, request, **options)
-        kinds = kinds_of(request)
+    def digest(part: Any, nodes: Any) -> str:
+        for called in (value.func for node in nodes for value in node.attr.values()):
+            if called.name in bodies:  # and is numbered by when it was traced
+                called.name = digest_of(called.name)
+        return hashlib.sha256(part.SerializeToString(deterministic=True)).hexdigest()
 
-        def trace() -> Any:
-            return compiled(lambda request: method(runner, request, **options), specs_of(kinds))
+    @cache
+    def digest_of(name: str) -> str:
+        bodies[name].signature.name = ""
+        return digest(bodies[name], bodies[name].node_def)
 
-        try:
-            return runner.traces.get((method, *options.items(), kinds), trace)(request)
-        except (tf.errors.InvalidArgumentError, ValueError) as error:
-            failure = error
-        runner.check(request)
-        raise ValueError(reason_of(failure)) from None
-
-    return call
-
-
-def on_all_replicas_rows(method: Method) -> Method:
-    """Under a strategy, runs once on the replicas' rows in their order, and shares out the rest."""
-
-    @wraps(method)
-    def call(runner: Any, request: dict[str, Tensor], **options: Any) -> dict[str, Tensor]:
-        context = tf.distribute.get_replica_context()
-        if context is None or context.num_replicas_in_sync == 1:
-            return method(runner, request, **options)
-        _refuse_tpu()
-        if context.num_replicas_in_sync > len(context.strategy.extended.worker_devices):
-            raise ValueError(
-                "OMMA decides rows in order, so its state cannot change on several workers. "
-                f"{_RECIPE} Or give each worker a layer, and join them with `merge_states`."
-            )
-
-        def merged(strategy: Any, request: dict[str, Any]) -> dict[str, Any]:
-            parts = {name: strategy.experimental_local_results(v) for name, v in request.items()}
-            # TensorFlow hands over one tensor where all replicas passed the same.
-            parts = {k: v * (strategy.num_replicas_in_sync // len(v)) for k, v in parts.items()}
-            sizes = [tf.shape(part)[0] for part in parts["probabilities"]]
-            outputs = method(runner, {k: tf.concat(v, 0) for k, v in parts.items()}, **options)
-            shares = {name: tf.split(rows, sizes) for name, rows in outputs.items()}
-            return strategy.experimental_distribute_values_from_function(
-                lambda own: {k: v[own.replica_id_in_sync_group] for k, v in shares.items()}
-            )
-
-        return context.merge_call(merged, args=(request,))
-
-    return call
-
-
-def _refuse_tpu() -> None:
-    strategy = tf.distribute.get_strategy()
-    if tf.distribute.has_strategy() and any("TPU" in d for d in strategy.extended.worker_devices):
-        raise ValueError(f"OMMA needs float64 and a lock, which a TPU lacks. {_RECIPE}")
+    top = type(whole)(node=whole.node)
+    return digest(top, top.node)
 
 
 def kinds_of(request: dict[str, Tensor]) -> tuple[tuple[str, Any], ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -14,10 +14,6 @@ from keras_eum._base.backend import Tensor, dtype_of, is_array
 from keras_eum._base.ops import constant, ops
 from keras_eum._rows.arrays import as_tensor
 from keras_eum._rows.tasks import TASKS, Task
-
-# `(tp, fp, fn, tn)`, each `(..., m)`; or `(matrix,)`, `(..., m, m)`, truth in rows.
-# A binary task with context has a column for each view, which weighs the rows its own way.
-Counts = tuple[Tensor, ...]
 
 # Below this a share counts as zero, which keeps float32 gradients finite.
 NEGLIGIBLE = 1e-18
@@ -66,12 +62,75 @@ class Confusion:
         raise MatrixNotBuilt("This Confusion has no full matrix. Pass `matrix=` to build one.")
 
 
-class _OfCounts(Confusion):
-    """Holds counts as they are, so that built-in formulas can work in NumPy."""
+class Counts(tuple[Tensor, ...]):
+    """Weights of rows in one of two forms, with any leading axes. Prices take the same forms.
 
-    def __init__(self, counts: Counts, task: Task) -> None:
-        self.tp, self.fp, self.fn, self.tn = four_cells(counts)
-        self.task, self._matrix = task, counts[0] if len(counts) == 1 else None
+    Cells are `(tp, fp, fn, tn)`, each `(..., m)`. With context, a binary task has a column for each
+    view, which weighs the rows its own way. A matrix is one part, `(..., m, m)`, truth in rows.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def unstacked(cls, stacked: Tensor) -> Counts:
+        return cls(stacked if is_array(stacked) else ops.unstack(stacked))
+
+    @classmethod
+    def of(cls, confusion: Confusion) -> Counts:
+        matrix = confusion._matrix  # noqa: SLF001
+        cells = confusion.tp, confusion.fp, confusion.fn, confusion.tn
+        return cls(cells if matrix is None else [matrix])
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self) == 1
+
+    @property
+    def cells(self) -> Counts:
+        if not self.is_matrix:
+            return self
+        (matrix,) = self
+        tp = ops.sum(matrix * constant(np.eye(matrix.shape[-1]), matrix), axis=-1)
+        true, predicted = ops.sum(matrix, axis=-1), ops.sum(matrix, axis=-2)
+        total = ops.sum(true, axis=-1, keepdims=True)
+        return Counts((tp, predicted - tp, true - tp, total - true - predicted + tp))
+
+    @property
+    def total(self) -> Tensor:
+        """The weight of all rows, with axes kept so that it divides each part."""
+        if self.is_matrix:
+            return ops.sum(self[0], axis=(-2, -1), keepdims=True)
+        tp, fp, fn, tn = self
+        return ops.mean(tp + fp + fn + tn, axis=-1, keepdims=True)
+
+    @property
+    def shares(self) -> Counts:
+        total = self.total
+        total = ops.where(total > 0, total, ops.ones_like(total))
+        return self.map(lambda part: part / total)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Counts:
+        return Counts(map(function, self))
+
+    def plus(self, other: tuple[Tensor, ...], factor: Any = None) -> Counts:
+        pairs = zip(self, other, strict=True)
+        return Counts(a + (b if factor is None else factor * b) for a, b in pairs)
+
+    def in_view(self, view: int) -> Counts:
+        return self.map(lambda part: part[..., view : view + 1])
+
+    def mean_weights(self, otherwise: Any) -> Tensor:
+        """A row's mean weight in each view, if that view has any."""
+        totals: Tensor = sum(self)
+        means = totals / ops.maximum(totals[..., :1], NEGLIGIBLE)
+        return ops.where(means > 1e-100, means, otherwise + 0 * means)
+
+    def confusion(self, task: Task) -> Confusion:
+        """Unlike its constructor, this leaves arrays as they are, for formulas to work in NumPy."""
+        shown = object.__new__(Confusion)
+        shown.tp, shown.fp, shown.fn, shown.tn = self.cells
+        shown.task, shown._matrix = task, self[0] if self.is_matrix else None
+        return shown
 
 
 def _as_float(name: str, values: Any) -> Tensor:
@@ -111,70 +170,19 @@ def stacked_shape(num_labels: int, full_matrix: bool) -> tuple[int, ...]:
     return (1, num_labels, num_labels) if full_matrix else (4, num_labels)
 
 
-def four_cells(counts: Counts) -> Counts:
-    if len(counts) == 4:
-        return counts
-    (matrix,) = counts
-    tp = ops.sum(matrix * constant(np.eye(matrix.shape[-1]), matrix), axis=-1)
-    true, predicted = ops.sum(matrix, axis=-1), ops.sum(matrix, axis=-2)
-    total = ops.sum(true, axis=-1, keepdims=True)
-    return tp, predicted - tp, true - tp, total - true - predicted + tp
-
-
-def in_view(counts: Counts, view: int) -> Counts:
-    return tuple(part[..., view : view + 1] for part in counts)
-
-
-def mean_weights(counts: Counts, otherwise: Any) -> Tensor:
-    """A row's mean weight in each view, if that view has any."""
-    totals: Tensor = sum(counts)
-    means = totals / ops.maximum(totals[..., :1], NEGLIGIBLE)
-    return ops.where(means > 1e-100, means, otherwise + 0 * means)
-
-
-def to_confusion(counts: Counts, task: Task) -> Confusion:
-    return _OfCounts(counts, task)
-
-
-def to_counts(confusion: Confusion) -> Counts:
-    if confusion._matrix is not None:  # noqa: SLF001
-        return (confusion._matrix,)  # noqa: SLF001
-    return confusion.tp, confusion.fp, confusion.fn, confusion.tn
-
-
-def total_weight(counts: Counts) -> Tensor:
-    """The weight of all rows, with axes kept so that it divides each count."""
-    if len(counts) == 1:
-        return ops.sum(counts[0], axis=(-2, -1), keepdims=True)
-    tp, fp, fn, tn = counts
-    return ops.mean(tp + fp + fn + tn, axis=-1, keepdims=True)
-
-
-def to_shares(counts: Counts) -> Counts:
-    total = total_weight(counts)
-    total = ops.where(total > 0, total, ops.ones_like(total))
-    return tuple(count / total for count in counts)
-
-
 def row_counts(labels: Tensor, decisions: Tensor, weights: Any, *, full_matrix: bool) -> Counts:
     """What each row adds to the counts. Labels and decisions may be soft."""
     positive = labels if weights is None else weights * labels
     if full_matrix:
-        return (positive[..., :, None] * decisions[..., None, :],)
+        return Counts([positive[..., :, None] * decisions[..., None, :]])
     tp = positive * decisions
     fp = (decisions if weights is None else weights * decisions) - tp
-    return tp, fp, positive - tp, (1 if weights is None else weights) - positive - fp
+    return Counts((tp, fp, positive - tp, (1 if weights is None else weights) - positive - fp))
 
 
 def count(labels: Tensor, decisions: Tensor, weights: Any, *, full_matrix: bool) -> Counts:
     """The counts of `(n, m)` rows, in memory of rows x classes."""
     if full_matrix:
-        return (ops.matmul(ops.transpose(labels * weights), decisions),)
+        return Counts([ops.matmul(ops.transpose(labels * weights), decisions)])
     cells = row_counts(labels, decisions, weights, full_matrix=False)
-    return tuple(ops.sum(cell, axis=0) for cell in cells)
-
-
-def add(first: Counts, second: Counts, factor: Any = None) -> Counts:
-    """`first + factor * second`."""
-    pairs = zip(first, second, strict=True)
-    return tuple(a + (b if factor is None else factor * b) for a, b in pairs)
+    return cells.map(lambda cell: ops.sum(cell, axis=0))

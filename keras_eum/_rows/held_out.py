@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,42 +12,28 @@ from keras_eum._base import arguments, keras_private
 from keras_eum._base.assertions import require
 from keras_eum._rows import checks
 from keras_eum._rows.arrays import as_host_array, read_groups
-from keras_eum._rows.context import View, read_weights
+from keras_eum._rows.context import read_weights
 from keras_eum._rows.labelled import read_rows
 from keras_eum._rows.outputs import LARGEST_LOGIT
-from keras_eum._rows.pairing import column_names, in_column_order
+from keras_eum._rows.pairing import in_one_column_order
+from keras_eum._rows.rows import Rows
 from keras_eum._rows.tasks import Task, check_task
 
 _SMALLEST_FLOAT32 = np.finfo("float32").tiny
 
 
-@dataclass(frozen=True)
-class ValidationRows:
-    task: Task
-    labels: np.ndarray
-    outputs: np.ndarray  # rounded to float32, which the fitted layer computes in
-    weights: np.ndarray  # in rows: see `_weight_of_one_row`
-    units: np.ndarray  # a number that rows share if they are not independent
-    context: dict[str, np.ndarray]  # checked, and flat as the rows are
-    exact: np.ndarray  # the outputs as they came
-
-    def in_views(self, views: tuple[View, ...]) -> np.ndarray | None:
-        """Each row's weight in each view."""
-        return read_weights(self.context, views, self.outputs)[0] if views else None
-
-
-def read_validation_rows(
+def read_held_out(
     y_true: Any,
     outputs: Any,
     sample_weight: Any,
     task: Task | None,
-    from_logits: bool,
-    ignore_class: int | None,
+    from_logits: bool = False,
+    ignore_class: int | None = None,
     groups: Any = None,
-    name: str = "probabilities",
     context: Mapping[str, Any] | None = None,
+    name: str = "probabilities",
     mask: Any = None,
-) -> ValidationRows:
+) -> Rows:
     rows = read_rows(
         y_true,
         outputs,
@@ -61,20 +47,25 @@ def read_validation_rows(
         saturate=True,
         factors={"the mask": mask},
     )
-    labels, exact, weights = rows.labels, rows.outputs, rows.weights
-    given = np.shape(outputs)[0]
-    units = np.arange(given) if groups is None else read_groups(groups, given)
-    kept, units = weights.any(axis=1), np.repeat(units, len(labels) // given)
-    context = _read_context(context, name, outputs, kept) if context else {}
-    if not kept.any():
+    given, found = np.shape(outputs)[0], len(rows.labels)
+    if groups is not None or found > given:  # an image's pixels are one unit
+        units = np.arange(given) if groups is None else read_groups(groups, given)
+        rows = replace(rows, units=np.repeat(units, found // given))
+    return counted(replace(rows, context=_read_context(context or {}, name, outputs, found)))
+
+
+def counted(rows: Rows) -> Rows:
+    """Those with weight, which is then in rows, and with outputs as a float32 layer gets them."""
+    if not (kept := rows.weights.any(axis=1)).any():
         raise ValueError("No row has weight. Check `sample_weight` and `ignore_class`.")
-    if not kept.all():
-        labels, exact, weights = labels[kept], exact[kept], weights[kept]
-    exact = exact if from_logits else exact.clip(0, 1)
-    rounded = exact.astype("float32").astype("float64")
+    rows = rows if kept.all() else rows.take(kept)
+    unrounded = rows.outputs.clip(
+        *((-LARGEST_LOGIT, LARGEST_LOGIT) if rows.from_logits else (0, 1))
+    )
+    rounded = unrounded.astype("float32").astype("float64")
     rounded[abs(rounded) < _SMALLEST_FLOAT32] = 0  # as processors flush them
-    weights = weights / _weight_of_one_row(weights, labels)
-    return ValidationRows(rows.task, labels, rounded, weights, units[kept], context, exact)
+    weights = rows.weights / _weight_of_one_row(rows.weights, rows.labels)
+    return replace(rows, outputs=rounded, weights=weights, unrounded=unrounded)
 
 
 def read_decided_rows(
@@ -85,11 +76,9 @@ def read_decided_rows(
     ignore_class: int | None,
     groups: Any,
     context: Mapping[str, Any],
-) -> ValidationRows:
+) -> Rows:
     """Rows whose `outputs` are 0/1 decisions."""
-    names = column_names(decisions) or column_names(y_true)
-    y_true = in_column_order("y_true", y_true, names)
-    sample_weight = in_column_order("sample_weight", sample_weight, names)
+    y_true, sample_weight = in_one_column_order(decisions, y_true, sample_weight)
     given, labels = as_host_array("decisions", decisions), as_host_array("y_true", y_true)
     if task == "multiclass" and given.ndim == 1 and given.size:
         require(*checks.indices("decisions", given, None, "Number the classes from 0."))
@@ -102,21 +91,21 @@ def read_decided_rows(
     remedy = "Apply a rule to probabilities first. For class indices, pass task='multiclass'."
     require((given == 0) | (given == 1), given, "`decisions` must be 0 or 1", remedy)
     mask = keras_private.mask_of(decisions)
-    return read_validation_rows(
-        labels, given, sample_weight, task, False, ignore_class, groups, "decisions", context, mask
+    return read_held_out(
+        labels, given, sample_weight, task, False, ignore_class, groups, context, "decisions", mask
     )
 
 
-def _read_context(
-    context: Mapping[str, Any], name: str, outputs: Any, kept: np.ndarray
-) -> dict[str, np.ndarray]:
+def _read_context(context: Mapping[str, Any], name: str, outputs: Any, rows: int) -> dict[str, Any]:
+    if not context:
+        return {}
     like = np.zeros(np.shape(outputs))
-    if like.size != len(kept):
+    if like.size != rows:
         raise ValueError(
             f"`context` needs a binary task. Received: `{name}` of shape {like.shape}. Pass one "
             "column, for the positive class."
         )
-    columns = read_weights(context, [(key,) for key in context], like)[0][kept]
+    columns = read_weights(context, [(key,) for key in context], like)[0]
     return dict(zip(context, columns.T, strict=True))
 
 

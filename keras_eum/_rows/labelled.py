@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,24 +14,9 @@ from keras_eum._base.ops import constant, ops
 from keras_eum._rows import checks
 from keras_eum._rows.arrays import as_host_array, as_like, as_tensor
 from keras_eum._rows.outputs import saturated
-from keras_eum._rows.pairing import check_paired, column_names, in_column_order
+from keras_eum._rows.pairing import check_paired, in_one_column_order
+from keras_eum._rows.rows import Rows
 from keras_eum._rows.tasks import Task, column_count, resolve_task
-
-
-@dataclass(frozen=True)
-class Rows:
-    """A batch with all leading axes flattened. Ignored entries have zero weight."""
-
-    task: Task
-    labels: Tensor  # (n, m), from 0 to 1
-    outputs: Tensor  # (n, m), probabilities or logits
-    weights: Tensor  # (n, 1), or (n, m) for multi-label entries
-    valid: Tensor  # scalar; false only under XLA, which cannot raise
-    by_index: bool  # whether the labels came as class indices
-
-    @property
-    def num_labels(self) -> int:
-        return self.outputs.shape[-1]
 
 
 def read_rows(
@@ -55,9 +40,7 @@ def read_rows(
     With `on_host`, the rows are float64 NumPy arrays. `factors` are further weights, by name.
     """
     check_paired(**{name: y_pred}, y_true=y_true, sample_weight=sample_weight)
-    names = column_names(y_pred) or column_names(y_true)
-    y_true = in_column_order("y_true", y_true, names)
-    sample_weight = in_column_order("sample_weight", sample_weight, names)
+    y_true, sample_weight = in_one_column_order(y_pred, y_true, sample_weight)
     outputs = (as_host_array if on_host else as_tensor)(name, y_pred)
     dtype = "float64" if on_host or (on_tensorflow() and outputs.dtype == "float64") else "float32"
     column_count(name, outputs.shape)
@@ -73,7 +56,7 @@ def read_rows(
     outputs = ops.where(counted, rows.outputs, ops.zeros_like(rows.outputs))
     outputs = saturated(outputs) if from_logits and saturate else outputs
     valid = require(*checks.outputs(name, outputs, from_logits))
-    return replace(rows, outputs=outputs, valid=rows.valid & valid)
+    return replace(rows, outputs=outputs, from_logits=bool(from_logits), valid=rows.valid & valid)
 
 
 def read_labels(
@@ -108,7 +91,7 @@ def read_labels(
         read = _read_indices if by_index else _read_distributions
     labels, weights, labels_valid = read(labels, weights, columns, ignore_class)
     outputs = ops.reshape(outputs, (-1, columns))
-    return Rows(task, labels, outputs, weights, valid & labels_valid, by_index)
+    return Rows(task, labels, outputs, weights, valid=valid & labels_valid, by_index=by_index)
 
 
 def _fits(shape: tuple[int | None, ...], wanted: tuple[int | None, ...]) -> bool:

@@ -75,6 +75,12 @@ def in_column_order(name: str, table: Any, names: Any) -> Any:
     )
 
 
+def in_one_column_order(outputs: Any, y_true: Any, sample_weight: Any) -> tuple[Any, Any]:
+    names = column_names(outputs) or column_names(y_true)
+    y_true = in_column_order("y_true", y_true, names)
+    return y_true, in_column_order("sample_weight", sample_weight, names)
+
+
 def _holds_tables(parts: Any) -> bool:
     """A model has a few inputs. A longer list is a list of rows."""
     is_short = isinstance(parts, tuple | list) and len(parts) <= _MOST_INPUTS

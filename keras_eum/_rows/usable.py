@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from keras_eum._rows.held_out import ValidationRows
+from keras_eum._rows.rows import Rows
 
 # In standard errors: how far scores must rank the wrong way to be refused, and how well the digits
 # that float32 drops must rank for their loss to matter.
@@ -14,7 +14,8 @@ _RANKED_ENTRIES = 2**21
 _REVERSED_AREA = 0.25
 
 
-def check_both_kinds(name: str, labels: np.ndarray, weights: np.ndarray) -> None:
+def check_both_kinds(name: str, rows: Rows) -> None:
+    labels, weights = rows.labels, rows.weights
     positives, negatives = ((weights * side).any(axis=0) for side in (labels, 1 - labels))
     if not (positives & negatives).any():
         lacking = "rows of one class only" if positives.any() else "no positive row"
@@ -25,7 +26,7 @@ def check_both_kinds(name: str, labels: np.ndarray, weights: np.ndarray) -> None
         )
 
 
-def check_not_backwards(rows: ValidationRows, *, each_column: bool = False) -> None:
+def check_not_backwards(rows: Rows, *, each_column: bool = False) -> None:
     """By ranks, which a few extreme scores cannot decide."""
     taken = slice(None, None, rows.labels.size // _RANKED_ENTRIES + 1)
     ranks, labels = ranks_of(rows.outputs[taken]), rows.labels[taken]
@@ -52,9 +53,9 @@ def _check_each_column(ranks: np.ndarray, labels: np.ndarray, weights: np.ndarra
             )
 
 
-def lost_in_float32(rows: ValidationRows, from_logits: bool) -> ValueError | None:
+def lost_in_float32(rows: Rows) -> ValueError | None:
     """The error for rows that their float64 scores tell apart, and float32 does not."""
-    exact, rounded, labels = rows.exact, rows.outputs, rows.labels
+    exact, rounded, labels = rows.unrounded, rows.outputs, rows.labels
     for j in np.flatnonzero((exact != rounded).any(axis=0)):
         order = np.argsort(exact[:, j])
         scores, values, flags = exact[order, j], rounded[order, j], labels[order, j]
@@ -71,7 +72,7 @@ def lost_in_float32(rows: ValidationRows, from_logits: bool) -> ValueError | Non
                     f"`probabilities` has {sizes[tie]} rows, {positives[tie]:.0f} of them "
                     f"positive, that differ in float64 but are all {values[starts[tie]]:g} in "
                     "float32, which the fitted layer computes in. It could not tell them apart. "
-                    + ("Subtract what they have in common first." if from_logits else remedy)
+                    + ("Subtract what they have in common first." if rows.from_logits else remedy)
                 )
     return None
 

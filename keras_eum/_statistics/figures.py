@@ -6,7 +6,7 @@ import copy
 import math
 import re
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,13 +39,9 @@ class Quantity(NamedTuple):
         """Whether all values between the two meet the bounds."""
         return sum(limit.excess(low if limit.is_floor else high) for limit in self.limits) == 0
 
-    def figures(self, estimate: Estimate, confidence: float, exact: bool) -> dict[str, Tensor]:
-        """Numbers only, so that a graph can return them: 1 is yes, 0 no, and NaN cannot tell."""
-        value, (low, high) = estimate.value, estimate.limits((1 - confidence) / 2)
+    def verdicts(self, estimate: Estimate, confidence: float) -> dict[str, Tensor]:
+        value, found = estimate.value, {}
         one = ops.ones_like(value)
-        found = {"value": value, "low": low, "high": high, "exact": exact * one}
-        if not self.limits:
-            return found
         for key, is_floor, strictest in (("at_least", True, max), ("at_most", False, min)):
             if bounds := [limit.bound for limit in self.limits if limit.is_floor == is_floor]:
                 found[key] = strictest(bounds) * one
@@ -57,20 +53,33 @@ class Quantity(NamedTuple):
         return {**found, "holds": ops.where(self.is_within(low, high), one, doubtful)}
 
 
-def at_these_weights(figures: dict[str, Tensor]) -> dict[str, Tensor]:
-    """No sample rules out a rare row that outweighs it, so a bound holds only without one."""
-    found = {**figures, "exact": 0.0}
-    if "holds" in figures:
-        found["holds_at_these_weights"] = figures["holds"]
-        found["holds"] = math.nan if figures["holds"] == 1 else figures["holds"]
-    return found
+class Evidence(NamedTuple):
+    """What some rows, or a stream's counts, say about one quantity."""
+
+    estimate: Estimate
+    is_exact: Tensor
+    is_known: Tensor
+    is_weighted: bool = False
 
 
-def unknown_unless(is_known: Tensor, figures: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {
-        key: one if key in _SETTINGS else ops.where(is_known, one, math.nan * one)
-        for key, one in figures.items()
-    }
+def figures_of(
+    objective: Objective, confidence: float, evidence_for: Callable[[Objective], Evidence]
+) -> dict[str, Any]:
+    """Numbers only, so that a graph can return them: 1 is yes, 0 no, and NaN cannot tell."""
+    figures = {}
+    for name, quantity in quantities(objective).items():
+        estimate, is_exact, is_known, is_weighted = evidence_for(quantity.objective)
+        value, (low, high) = estimate.value, estimate.limits((1 - confidence) / 2)
+        found = {"value": value, "low": low, "high": high, "exact": is_exact * ops.ones_like(value)}
+        found |= quantity.verdicts(estimate, confidence) if quantity.limits else {}
+        if is_weighted and quantity.limits:  # no sample rules out a rare row that outweighs it
+            found["holds_at_these_weights"] = found["holds"]
+            found["holds"] = math.nan if found["holds"] == 1 else found["holds"]
+        figures[name] = {
+            key: one if key in _SETTINGS else ops.where(is_known, one, math.nan * one)
+            for key, one in found.items()
+        }
+    return figures
 
 
 def quantities(objective: Objective) -> dict[str, Quantity]:

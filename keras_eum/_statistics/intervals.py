@@ -10,7 +10,7 @@ from scipy import special
 from keras_eum._base.backend import Tensor, is_array, tf
 from keras_eum._base.ops import ops
 from keras_eum._goal.objective import Objective
-from keras_eum._rows.confusion import Counts, four_cells
+from keras_eum._rows.confusion import Counts
 from keras_eum.utilities._rates import PRECISION
 
 _BISECTIONS = 50
@@ -32,7 +32,7 @@ class Rate(NamedTuple):
         kind = objective.rate
         if kind is None or not objective.is_two_way:
             return None
-        cells = [cell[..., -1] for cell in four_cells(counts)]
+        cells = [cell[..., -1] for cell in counts.cells]
         hits, misses = (sum(cells[i] for i in side) for side in (kind.hits, kind.misses))
         return cls(hits, misses, kind.doubles_hits)
 

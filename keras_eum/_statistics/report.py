@@ -13,10 +13,11 @@ from keras_eum._rows.arrays import as_host_array
 from keras_eum._rows.context import names_in, picked
 from keras_eum._rows.held_out import read_decided_rows
 from keras_eum._rows.pairing import check_paired
+from keras_eum._rows.rows import Rows
 from keras_eum._rows.tasks import Task
-from keras_eum._statistics.figures import Report, at_these_weights, quantities, unknown_unless
+from keras_eum._statistics.estimates import check_views, estimate
+from keras_eum._statistics.figures import Evidence, Report, figures_of
 from keras_eum._statistics.intervals import Rate, are_lopsided, reads_flagged_rows_only
-from keras_eum._statistics.samples import Sample
 from keras_eum.utilities._lookup import UtilityLike
 
 _LOPSIDED = (
@@ -86,14 +87,13 @@ def report(
     chosen = int(rows.outputs.sum(axis=1).max())
     top_k = chosen if rows.task == "multiclass" and chosen > 1 else None
     objective = Objective(goal, rows.task, rows.labels.shape[1], top_k, views)
-    sample = Sample(rows.labels, rows.weights, rows.units, rows.in_views(views))
-    sample.check_views(objective)
+    check_views(objective, rows)
     lopsided = ignore_class is not None and _are_ignored_unevenly(
         y_true, decisions, ignore_class, rows.task
     )
     weighted = has_weights(sample_weight)
     return report_on(
-        sample, objective, rows.outputs, confidence, weighted=weighted, lopsided=lopsided
+        objective, rows, rows.outputs, confidence, weighted=weighted, lopsided=lopsided
     )
 
 
@@ -115,8 +115,8 @@ def _are_ignored_unevenly(y_true: Any, decisions: Any, ignore_class: int, task: 
 
 
 def report_on(
-    sample: Sample,
     objective: Objective,
+    rows: Rows,
     decisions: np.ndarray,
     confidence: float,
     *,
@@ -130,18 +130,18 @@ def report_on(
         notes.append(
             f"{copies:,} copies of other rows were left out. find_copies=False keeps them."
         )
-    figures: dict[str, Any] = {"confidence": confidence, "rows": len(decisions)}
-    for name, quantity in quantities(objective).items():
-        estimate = sample.estimate(quantity.objective, decisions)
-        is_known = np.array(not lopsided or reads_flagged_rows_only(quantity.objective))
-        found = quantity.figures(
-            estimate, confidence, isinstance(estimate, Rate) and not tuned_here
-        )
-        if weighted or quantity.objective.view in sample.amount_views:
-            found = at_these_weights(found)
-        figures[name] = unknown_unless(is_known, found)
     if not lopsided and np.ptp(decisions) == 0 and decisions.any():
         notes.append("Every row is flagged. If unflagged rows were left out, recall is unknown.")
-    if weighted or sample.amount_views:
-        notes.append(_WEIGHTED)
-    return Report(figures, notes)
+    # A group's weight is 0 or 1, but an amount has no known ceiling.
+    are_amounts = [not np.isin(rows.weights_in([one]), (0, 1)).all() for one in objective.views]
+    notes += [_WEIGHTED] * (weighted or any(are_amounts))
+
+    def evidence_for(part: Objective) -> Evidence:
+        found = estimate(part, rows, decisions)
+        is_weighted = weighted or bool(part.view and are_amounts[part.view])
+        is_exact = isinstance(found, Rate) and not (tuned_here or is_weighted)
+        is_known = np.array(not lopsided or reads_flagged_rows_only(part))
+        return Evidence(found, is_exact, is_known, is_weighted)
+
+    figures = figures_of(objective, confidence, evidence_for)
+    return Report({"confidence": confidence, "rows": len(decisions), **figures}, notes)

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_eum._fit.predicting import Batches
+from keras_eum._fit.batches import Batches
 from keras_eum._rows.arrays import dense
 from keras_eum._tables.encoding import Encoders, encoded, rows_of
 from keras_eum._tables.layers.bins import Bins, fitted_bins

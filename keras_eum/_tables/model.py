@@ -11,7 +11,7 @@ from keras import ops
 from scipy import sparse
 
 from keras_eum._base.backend import to_numpy
-from keras_eum._fit.networks import Chain
+from keras_eum._fit.networks import Chain, chained
 from keras_eum._rows.arrays import as_numeric_array
 from keras_eum._tables import encoding, frames
 from keras_eum._tables.layers.standardize import Standardize
@@ -23,8 +23,19 @@ class TableModel(Chain):
 
     _kinds = "null"
 
-    def remember_kinds(self, kinds: frames.Kinds | None) -> None:
-        self._kinds = json.dumps(kinds, default=str)  # a time zone by its name
+    @classmethod
+    def of(cls, layers: Any, columns: list[str] | None, kinds: frames.Kinds | None) -> TableModel:
+        model = chained(*layers, columns=None if kinds else columns, kind=cls)
+        model._kinds = json.dumps(kinds, default=str)  # noqa: SLF001 (a time zone goes by its name)
+        return model
+
+    @property
+    def fills_gaps(self) -> bool:
+        return any(isinstance(one, Standardize) and one.fills_gaps for one in self.layers[0].layers)
+
+    def probabilities(self, table: Any) -> np.ndarray:
+        """For a table that is read already."""
+        return to_numpy(self.layers[1](encoding.outputs_of(self.layers[0], table)))
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_read_here(inputs):
@@ -43,7 +54,7 @@ class TableModel(Chain):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> TableModel:
         model = super().from_config(config, custom_objects)
-        model.remember_kinds(json.loads(config["kinds"]))
+        model._kinds = config["kinds"]  # noqa: SLF001
         return model
 
     def _is_read_here(self, x: Any) -> bool:
@@ -56,7 +67,7 @@ class TableModel(Chain):
         return on_host and (is_delicate or hasattr(x, "columns"))
 
     def _decisions(self, x: Any) -> np.ndarray:
-        (network, calibration, rule), kinds = self.layers, json.loads(self._kinds)
+        kinds = json.loads(self._kinds)
         if kinds and isinstance(x, dict):
             import pandas as pd
 
@@ -67,13 +78,9 @@ class TableModel(Chain):
             x = self.in_order(next(iter(x.values())) if isinstance(x, dict) else x)
             x = frames.as_numeric(x) if hasattr(x, "columns") else x
             table = x.tocsr() if sparse.issparse(x) else as_numeric_array("x", x)
-            if not fills_gaps(network):
+            if not self.fills_gaps:
                 check_complete(table, x, "`fit` saw no gap")
-        return to_numpy(rule(calibration(encoding.outputs_of(network, table))))
-
-
-def fills_gaps(network: keras.Model) -> bool:
-    return any(isinstance(one, Standardize) and one.fills_gaps for one in network.layers)
+        return to_numpy(self.layers[2](self.probabilities(table)))
 
 
 def check_complete(table: Any, given: Any, cause: str) -> None:

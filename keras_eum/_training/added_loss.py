@@ -11,7 +11,7 @@ from keras import ops
 from keras_eum._base.assertions import require
 from keras_eum._base.backend import Tensor, dtype_of
 from keras_eum._base.keras_private import settings_of
-from keras_eum._rows.labelled import Rows
+from keras_eum._rows.rows import Rows
 
 # Means over the columns, so that each entry can stand as a row with a weight of its own.
 _ENTRYWISE = (

@@ -14,8 +14,9 @@ from keras_eum._base.assertions import require
 from keras_eum._base.backend import Tensor, dtype_of
 from keras_eum._goal.objective import Objective, serialize, without_context
 from keras_eum._goal.trade_offs import warn_if_gamed
-from keras_eum._rows.confusion import Counts, count, to_shares, total_weight
-from keras_eum._rows.labelled import Rows, read_rows
+from keras_eum._rows.confusion import Counts, count
+from keras_eum._rows.labelled import read_rows
+from keras_eum._rows.rows import Rows
 from keras_eum._rows.tasks import Task, activate, check_task
 from keras_eum._training import added_loss, surrogates, withheld_weights
 from keras_eum.utilities._lookup import UtilityLike
@@ -126,25 +127,25 @@ class UtilityLoss(keras.losses.Loss):
         local = count(rows.labels, probabilities, rows.weights, full_matrix=objective.full_matrix)
         invalid = ops.cast(~(rows.valid & self._sums_to_one(rows)), dtype_of(probabilities))
         *summed, invalid = backend.sum_over_replicas([*map(ops.stop_gradient, local), invalid])
-        counts = tuple(ops.where(invalid > 0, 0.0, part) for part in summed)
+        counts = Counts(ops.where(invalid > 0, 0.0, part) for part in summed)
 
-        shares = to_shares(counts)
+        shares = counts.shares
         priced = counts
         if self.label_smoothing:
             sharp = surrogates.unsmoothed(probabilities, rows.task, self.label_smoothing)
             own = count(rows.labels, sharp, rows.weights, full_matrix=objective.full_matrix)
-            priced = tuple(
+            priced = Counts(
                 ops.where(invalid > 0, 0.0, one) for one in backend.sum_over_replicas(own)
             )
         priced = priced if price_at is None else price_at(priced)
-        priced = shares if priced is counts else to_shares(priced)
+        priced = shares if priced is counts else priced.shares
         if self.gradient == "log":
             priced = surrogates.smoothed(priced)
-        total = ops.reshape(total_weight(counts), ())
+        total = ops.reshape(counts.total, ())
         per_weight = ops.where(total > 0, 1 / total, 0.0)
-        prices = tuple(ops.stop_gradient(price * per_weight) for price in objective.prices(priced))
+        prices = objective.prices(priced).map(lambda price: ops.stop_gradient(price * per_weight))
         if self.gradient == "log":
-            logs = surrogates.log_probabilities(rows, y_pred, self.from_logits)
+            logs = surrogates.log_probabilities(rows, y_pred)
             surrogate = surrogates.log(rows, prices, *logs, self.label_smoothing)
         else:
             surrogate = surrogates.exact(local, prices)

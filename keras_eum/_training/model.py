@@ -39,7 +39,7 @@ class _RunningCounts(keras.layers.Layer):
         )
 
     def include(self, batch: Counts, *, training: bool) -> Counts:
-        stacked = ops.stack(batch)
+        stacked = ops.stack(list(batch))
         if self.counts is None:
             self.build(stacked.shape)
         if tuple(stacked.shape) != tuple(self.counts.shape):
@@ -53,7 +53,7 @@ class _RunningCounts(keras.layers.Layer):
         running = self.momentum * before + ops.cast(stacked, "float32")
         # A batch that was invalid, or had no weight, arrives as zeros and ages nothing.
         self.counts.assign(ops.where(ops.sum(stacked) > 0, running, before))
-        return tuple(ops.unstack(ops.cast(running, backend.dtype_of(stacked))))
+        return Counts.unstacked(ops.cast(running, backend.dtype_of(stacked)))
 
     def load_own_variables(self, store: Any) -> None:
         if self.counts is None and "0" in store.keys():  # noqa: SIM118 (not a dict)

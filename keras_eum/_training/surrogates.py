@@ -14,11 +14,11 @@ from keras import ops
 from keras_eum._base import keras_private
 from keras_eum._base.backend import Tensor, dtype_of, is_concrete, on_tensorflow
 from keras_eum._rows.confusion import NEGLIGIBLE, Counts
-from keras_eum._rows.labelled import Rows
+from keras_eum._rows.rows import Rows
 from keras_eum._rows.tasks import Task, activate
 
 # Of a class's own share, so that a rare class is not drowned and weights equal repeats.
-_SMOOTHING = 0.02
+_ADDED_SHARE = 0.02
 # The share assumed for a class that has no row in the batch.
 _ABSENT = 1e-3
 # Keras passes a loss no other arguments, so running counts reach it this way.
@@ -29,14 +29,14 @@ def smoothed(shares: Counts) -> Counts:
     """Shares with no empty cell, since at tp = 0 most utilities price nothing."""
 
     def spread(support: Tensor) -> Tensor:
-        return ops.where(support > NEGLIGIBLE, _SMOOTHING * support, _ABSENT)
+        return ops.where(support > NEGLIGIBLE, _ADDED_SHARE * support, _ABSENT)
 
-    if len(shares) == 1:
+    if shares.is_matrix:
         (matrix,) = shares
-        return (matrix + spread(ops.sum(matrix, axis=-1, keepdims=True)) / matrix.shape[-1],)
+        return shares.plus((spread(ops.sum(matrix, axis=-1, keepdims=True)) / matrix.shape[-1],))
     tp, fp, fn, tn = shares
     extra = spread(ops.minimum(tp + fn, fp + tn))
-    return tp + extra, fp + extra, fn + extra, tn + extra
+    return shares.map(lambda part: part + extra)
 
 
 def unsmoothed(probabilities: Tensor, task: Task, smoothing: float) -> Tensor:
@@ -65,7 +65,7 @@ def log(
     if smoothing:
         even = sum(logs) / 2 if len(logs) == 2 else ops.mean(log_p, axis=-1, keepdims=True)
         logs = [(1 - smoothing) * one + smoothing * even for one in logs]
-    if len(prices) == 1:
+    if prices.is_matrix:
         costs = prices[0] - ops.min(prices[0], axis=-1, keepdims=True)
         return -ops.sum(rows.weights * ops.matmul(labels, costs) * logs[0])
     tp, fp, fn, tn = prices
@@ -89,11 +89,9 @@ def _mean_over_other_classes(values: Tensor, log_p: Tensor) -> Tensor:
     return ops.where(leads, ops.sum(rest * values, axis=-1, keepdims=True), by_subtraction)
 
 
-def log_probabilities(
-    rows: Rows, y_pred: Tensor, from_logits: bool
-) -> tuple[Tensor, Tensor | None]:
+def log_probabilities(rows: Rows, y_pred: Tensor) -> tuple[Tensor, Tensor | None]:
     """`log p` and, unless the task is multi-class, `log (1 - p)`."""
-    logits = rows.outputs if from_logits else _hidden_logits(y_pred, rows.task)
+    logits = rows.outputs if rows.from_logits else _hidden_logits(y_pred, rows.task)
     if logits is None:
         # Keeps 1 / p within the range of the dtype that the gradient flows back in.
         floor = 1e-4 if "float16" in str(getattr(y_pred, "dtype", "")) else 1e-12

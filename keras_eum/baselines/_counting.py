@@ -33,6 +33,10 @@ class _RunningF1(Objective):
                 f"utility={utility.name!r}, task={task!r}, top_k={top_k}. Use OMMA for others."
             )
 
+    @property
+    def settings(self) -> str | None:
+        return super().settings and f"{super().settings} {self._smoothing}"
+
     def line(self, counts: Counts, multipliers: Tensor | None = None) -> Line:
         tp, fp, fn, _ = counts
         # Three of b's four smoothed terms come off, so that a and b start alike.
@@ -69,7 +73,8 @@ class _Differences(Objective):
     def gains(self, counts: Counts, p: Tensor, multipliers: Tensor | None = None) -> Tensor:
         """What predicting each label adds to its utility, with `p` in place of the label."""
         tp, fp, fn, tn = (part + ops.zeros_like(p) for part in counts)
-        predicted, left = (tp + p, fp + 1 - p, fn, tn), (tp, fp, fn + p, tn + 1 - p)
+        predicted = Counts((tp + p, fp + 1 - p, fn, tn))
+        left = Counts((tp, fp, fn + p, tn + 1 - p))
         return self.label_values(predicted) - self.label_values(left)
 
     def line(self, counts: Counts, multipliers: Tensor | None = None) -> Line:

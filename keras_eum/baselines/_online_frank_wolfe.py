@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from keras_eum._base.backend import Tensor, tf
-from keras_eum._goal.objective import Objective
+from keras_eum._goal.objective import SMOOTHING, Objective
 from keras_eum._goal.trade_offs import warn_if_gamed
 from keras_eum._online import requests
 from keras_eum._rows.arrays import as_numeric_array, as_tensor
@@ -100,7 +100,7 @@ class OnlineFrankWolfe(StreamingLayer):
         top_k: int | None = None,
         from_logits: bool = False,
         ignore_class: int | None = None,
-        smoothing: float = 0.3,
+        smoothing: float = SMOOTHING,
         **kwargs: Any,
     ) -> None:
         super().__init__(utility, task, top_k, from_logits, ignore_class, smoothing, **kwargs)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -17,16 +18,16 @@ import numpy as np
 
 from keras_eum._base import arguments
 from keras_eum._goal.objective import Objective
+from keras_eum._rows.confusion import Counts
 from keras_eum._rows.copies import scored_once
+from keras_eum._statistics.estimates import estimate
 from keras_eum._statistics.figures import Quantity
 from keras_eum._statistics.intervals import Estimate, Rate
-from keras_eum._statistics.samples import Sample
 from keras_eum.decisions._choice import best_rule
 from keras_eum.decisions._frank_wolfe import mixture_rule
-from keras_eum.decisions._label_sweeps import LabelSweeps
 from keras_eum.decisions._problem import Problem
 from keras_eum.decisions._search import best
-from keras_eum.decisions._tuner import Tuner
+from keras_eum.decisions._sweeps import ThresholdSweeps, sweeps_for
 from keras_eum.layers._rule import DecisionRule
 from keras_eum.utilities import Constrained, Utility
 from keras_eum.utilities._rates import PRECISION
@@ -34,13 +35,18 @@ from keras_eum.utilities._rates import PRECISION
 # The surest few rows are too few to pass a test of precision, so it starts at several sizes.
 _FEWEST_FLAGGED, _GROWTHS = 20, (1, 3, 9, 27)
 # Of the way from a bound to a perfect score: rules are tuned for each, and mixed in between.
-_TIGHTENINGS, _STEPS_BETWEEN, _STARTS = (1.0, 0.8, 0.55, 0.3, 0.1, -0.15), 8, 3
+# The last is looser than the bound, since the tested rows may show room that the tuned ones lack.
+_TIGHTENINGS, _STEPS_BETWEEN = (1.0, 0.8, 0.55, 0.3, 0.1, -0.15), 8
+# The safest rule may flag too few rows to pass, so the tests start at this many of the tuned ones.
+_STARTS = 3
 # Rules under a budget cannot be mixed that way, so they are tuned at closer steps.
-_BUDGETED_TIGHTENINGS = (0.55, 0.3, 0.2, 0.1, 0.05, 0.0)
+_BUDGETED_TIGHTENINGS, _BUDGETED_STARTS = (0.55, 0.3, 0.2, 0.1, 0.05, 0.0), [0, 2]
+# Of the rows, that propose rules. Only the others narrow the margin, so they are the larger part.
 _TUNING_SHARE = 1 / 3
 # Where each test takes a jackknife, only this many thresholds are tried.
 _TRIED_THRESHOLDS = 48
-_GROWTHS_OF_ROWS = 1.1 ** np.arange(150)
+# For an error's estimate of the rows needed: the factors tried, and on how many thresholds.
+_GROWTHS_OF_ROWS, _THRESHOLDS_FOR_ADVICE = 1.1 ** np.arange(150), 2000
 _OR_NONE = "With confidence=None, only the given rows must meet them."
 
 
@@ -79,47 +85,47 @@ def certified_rule(
     `problem` can then report on the rule. Without them, some of its own rows propose, if needed.
     An error counts in `rows`, those that the user gave.
     """
-    objective, risk, rows = problem.objective, 1 - confidence, rows or len(problem.labels)
+    objective, risk, rows = problem.objective, 1 - confidence, rows or len(problem.rows.labels)
     problem, bounded = without_copies(problem), _bounded(objective)
     has_one_threshold = objective.task == "binary" and not objective.views
     directions = set(map(_direction, bounded)) if has_one_threshold else {0}
-    if 0 not in directions and problem.sample.is_plain:
+    if 0 not in directions and problem.rows.are_trials:
         return _among_all_thresholds(problem, others, risk, rows)
     if directions in ({1}, {-1}) and not any(map(_is_precision, bounded)):
-        check_enough_rows(objective, problem.sample, confidence, rows)
+        check_enough_rows(problem, confidence, rows)
         path = _threshold_path(problem, directions.pop())
         return _along(path, problem, others or problem, risk, rows)
     tuning = others
     if tuning is None:
-        units = problem.sample.num_units
+        units = problem.rows.num_units
         if units < 3:
             raise _too_few(objective, risk, rows, 30 / units)
-        drawn = np.random.default_rng(0).permutation(units)[problem.sample.units]
+        drawn = np.random.default_rng(0).permutation(units)[problem.rows.unit_numbers]
         tunes = drawn < _TUNING_SHARE * units
         tuning, problem = problem.only(tunes), problem.only(~tunes)
-    check_enough_rows(objective, problem.sample, confidence, rows)
-    path = (
-        _budgeted_path(tuning)
-        if problem.top_k
-        else _swept_path(Tuner(tuning), objective, shrinkage)
-    )
+    check_enough_rows(problem, confidence, rows)
+    path = _budgeted_path(tuning) if objective.top_k else _swept_path(tuning, shrinkage)
     return _along(path, problem, others or problem, risk, rows)
 
 
 def without_copies(problem: Problem) -> Problem:
-    if problem.has_units:
+    """Each row is then a unit of its own, so that none is looked for again."""
+    rows = problem.rows
+    if rows.units is not None:
         return problem
-    counted = scored_once(problem.outputs, problem.labels)
+    counted = scored_once(rows.outputs, rows.labels)
+    problem = Problem(problem.objective, replace(rows, units=rows.unit_numbers))
     return problem if counted.all() else problem.only(counted)
 
 
-def check_enough_rows(objective: Objective, sample: Sample, confidence: float, rows: int) -> None:
-    """Raises if neither a perfect rule nor an empty one could pass on `sample`, of these `rows`."""
-    if not sample.labels.any():
+def check_enough_rows(problem: Problem, confidence: float, rows: int) -> None:
+    """Raises if neither a perfect rule nor an empty one could pass, on its part of the `rows`."""
+    objective, labels = problem.objective, problem.rows.labels
+    if not labels.any():
         raise _too_few(objective, 1 - confidence, rows, _FEWEST_FLAGGED)
     for quantity in _bounded(objective):
-        trials = (sample.labels, 0 * sample.labels)[: 1 if objective.budget else 2]
-        found = [[sample.estimate(quantity.objective, decisions)] for decisions in trials]
+        trials = (labels, 0 * labels)[: 1 if objective.budget else 2]
+        found = [[estimate(quantity.objective, problem.rows, decisions)] for decisions in trials]
         factor = min(_growth_needed([quantity], one, 1 - confidence) for one in found)
         if 1 < factor < math.inf:
             raise _too_few(objective, 1 - confidence, rows, factor)
@@ -129,17 +135,16 @@ def _among_all_thresholds(
     problem: Problem, others: Problem | None, risk: float, rows: int
 ) -> DecisionRule:
     """Bounds that want more flags are tested from the lowest threshold up, and others down."""
-    objective, bounded, tuner = problem.objective, _bounded(problem.objective), Tuner(problem)
-    assert isinstance(tuner.sweeps, LabelSweeps)
-    thresholds, cells = tuner.sweeps.cuts[0]
-    counts, flagged = tuple(cells[..., None]), cells[0] + cells[1]
+    objective, sweeps = problem.objective, ThresholdSweeps(problem)
+    bounded, (thresholds, cells) = _bounded(objective), sweeps.cuts[0]
+    counts, flagged = Counts(cells[..., None]), cells[0] + cells[1]
     directions = {_direction(quantity) for quantity in bounded}
     passed, share = np.ones(len(thresholds), bool), risk / len(directions)
     for direction in directions:
         own = [quantity for quantity in bounded if _direction(quantity) == direction]
 
         def passes(places: np.ndarray, risk: float, own: list[Quantity] = own) -> np.ndarray:
-            return _pass(own, _rates(own, tuple(part[places] for part in counts)), risk)
+            return _pass(own, _rates(own, Counts(cells[:, places, None])), risk)
 
         order, starts = np.arange(len(thresholds))[::-direction], [0]
         if floors := [one.limits[0].bound for one in own if _is_precision(one)]:
@@ -151,54 +156,52 @@ def _among_all_thresholds(
         passed &= _in_sequence(passes, order, starts, share, chunk=4096)
     if not passed.any():
         level = share / (len(_GROWTHS) if any(map(_is_precision, bounded)) else 1)
-        spread = np.unique(np.geomspace(1, len(thresholds), 2000).astype(int)) - 1
-        some = _rates(bounded, tuple(part[spread] for part in counts))
+        spread = np.unique(np.geomspace(1, len(thresholds), _THRESHOLDS_FOR_ADVICE).astype(int)) - 1
+        some = _rates(bounded, Counts(cells[:, spread, None]))
         raise _not_shown(problem, risk, rows, _growth_needed(bounded, some, level))
-    judged = counts
-    if others is not None:
-        sweeps = Tuner(others).sweeps
-        assert isinstance(sweeps, LabelSweeps)
-        judged = tuple(sweeps.counts_at_each(thresholds))
+    judged = counts if others is None else ThresholdSweeps(others).counts_at_each(thresholds)
     values = np.where(passed, objective.parts[0].value(judged), -np.inf)
     # Among equals, the one that leaves the bounds the most room.
     chosen = best(values, objective.violations(counts).max(axis=-1))
-    return tuner.rule(thresholds[chosen : chosen + 1])
+    return sweeps.rule(thresholds[chosen : chosen + 1])
 
 
 def _threshold_path(problem: Problem, direction: int) -> _Path:
     """Bounds that all want more flags, or all fewer, give the order, so no rows need propose it."""
-    tuner = Tuner(problem)
-    assert isinstance(tuner.sweeps, LabelSweeps)
-    thresholds, cells = tuner.sweeps.cuts[0]
+    sweeps = ThresholdSweeps(problem)
+    thresholds, cells = sweeps.cuts[0]
     safest = len(thresholds) - 1 if direction > 0 else 0
-    is_met = problem.objective.violations(tuple(cells[..., None])).max(axis=-1) <= 0
+    is_met = problem.objective.violations(Counts(cells[..., None])).max(axis=-1) <= 0
     # They are spread evenly over the positives that may be missed, or the rows that may be flagged.
     amounts = cells[0] if direction > 0 else cells[0] + cells[1]
     allowed = np.append(amounts[is_met], amounts[safest])
     places = np.searchsorted(amounts, np.linspace(allowed.min(), allowed.max(), _TRIED_THRESHOLDS))
     path = thresholds[np.union1d(places, [safest])][::-direction]
-    return _Path(lambda place: tuner.trial(path[place : place + 1]), len(path), [0])
+    return _Path(lambda place: sweeps.trial(path[place : place + 1]), len(path), [0])
 
 
-def _swept_path(tuner: Tuner, objective: Objective, shrinkage: float) -> _Path:
-    tuners = [tuner.for_goal(objective.tightened(part)) for part in _TIGHTENINGS]
-    tuned = [(one.levels(shrinkage), one) for one in tuners]
+def _tightened(problem: Problem, part: float) -> Problem:
+    return Problem(problem.objective.tightened(part), problem.rows)
+
+
+def _swept_path(tuning: Problem, shrinkage: float) -> _Path:
+    plain, tighter = sweeps_for(tuning), (sweeps_for(_tightened(tuning, p)) for p in _TIGHTENINGS)
+    tuned = [(one.best_levels(shrinkage), one) for one in tighter]
     anchors = [levels for levels, one in tuned if one.meets(levels)]
     if len(anchors) <= _STARTS:
         # With little room to spare, the safest rule is one that came nearest to a tighter bound.
-        nearest = [levels for levels, one in tuned if not one.meets(levels) and tuner.meets(levels)]
+        nearest = [levels for levels, one in tuned if not one.meets(levels) and plain.meets(levels)]
         anchors = nearest[-1:] + anchors or [tuned[-1][0]]
     parts = np.arange(_STEPS_BETWEEN) / _STEPS_BETWEEN
-    path = [tuner.between(safe, bold, part) for safe, bold in pairwise(anchors) for part in parts]
+    path = [plain.between(safe, bold, part) for safe, bold in pairwise(anchors) for part in parts]
     path.append(anchors[-1])
     starts = list(range(0, len(path), _STEPS_BETWEEN)[:_STARTS])
-    return _Path(lambda place: tuner.trial(path[place]), len(path), starts)
+    return _Path(lambda place: plain.trial(path[place]), len(path), starts)
 
 
 def _budgeted_path(tuning: Problem) -> _Path:
-    goals = [tuning.objective.tightened(part) for part in _BUDGETED_TIGHTENINGS]
-    rule = cache(lambda place: mixture_rule(tuning.for_goal(goals[place])))
-    return _Path(rule, len(goals), [0, 2])
+    rule = cache(lambda place: mixture_rule(_tightened(tuning, _BUDGETED_TIGHTENINGS[place])))
+    return _Path(rule, len(_BUDGETED_TIGHTENINGS), _BUDGETED_STARTS)
 
 
 def _along(path: _Path, problem: Problem, judge: Problem, risk: float, rows: int) -> DecisionRule:
@@ -211,7 +214,7 @@ def _along(path: _Path, problem: Problem, judge: Problem, risk: float, rows: int
         decisions = problem.decisions_of(rule)
         counts = problem.counts_at(decisions) if judge is problem else judge.counts_of(rule)
         values[place] = objective.parts[0].value(counts)
-        return [problem.sample.estimate(one.objective, decisions) for one in bounded]
+        return [estimate(one.objective, problem.rows, decisions) for one in bounded]
 
     def passes(places: np.ndarray, risk: float) -> np.ndarray:
         return np.array([_pass(bounded, estimates(int(place)), risk) for place in places])
@@ -261,14 +264,14 @@ def _direction(quantity: Quantity) -> int:
     return 1 if rises == is_floor else -1
 
 
-def _rates(bounded: list[Quantity], counts: tuple[np.ndarray, ...]) -> list[Estimate]:
+def _rates(bounded: list[Quantity], counts: Counts) -> list[Estimate]:
     return [rate for one in bounded if (rate := Rate.of(one.objective, counts))]
 
 
 def _pass(bounded: list[Quantity], estimates: Sequence[Estimate], risk: float) -> np.ndarray:
     """All must pass, so none needs a smaller share of the risk."""
     pairs = zip(bounded, estimates, strict=True)
-    return np.all([one.is_within(*estimate.limits(risk)) for one, estimate in pairs], axis=0)
+    return np.all([one.is_within(*found.limits(risk)) for one, found in pairs], axis=0)
 
 
 def _growth_needed(bounded: list[Quantity], estimates: Sequence[Estimate], risk: float) -> float:

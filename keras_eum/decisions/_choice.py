@@ -7,23 +7,28 @@ import numpy as np
 from keras_eum._goal.gains import select
 from keras_eum.decisions._frank_wolfe import mixture_rule
 from keras_eum.decisions._problem import Problem
-from keras_eum.decisions._tuner import Tuner
+from keras_eum.decisions._sweeps import sweeps_for
 from keras_eum.layers._rule import DecisionRule
 
 
 def best_rule(problem: Problem) -> DecisionRule:
     """Thresholds cannot keep a budget, nor price each pair of classes."""
-    if problem.top_k or problem.objective.full_matrix:
+    if problem.objective.top_k or problem.objective.full_matrix:
         return mixture_rule(problem)
-    return Tuner(problem).best_rule()
+    return sweeps_for(problem).best_rule()
+
+
+def best_decisions(problem: Problem) -> np.ndarray:
+    problem.value_of(rule := best_rule(problem))  # which refuses NaN
+    return problem.decisions_of(rule)
 
 
 def rough_decisions(problem: Problem) -> np.ndarray:
     """Those of one rule for all labels, which is quick to find and hard to overfit."""
     objective = problem.objective
-    if problem.top_k:
-        return select(problem.probabilities, objective.budget)
-    sweeps = Tuner(problem).sweeps
+    if objective.top_k:
+        return select(problem.rows.probabilities, objective.budget)
+    sweeps = sweeps_for(problem)
     levels = sweeps.shared()
     if objective.num_labels == 1 or objective.limits:
         levels = sweeps.ascend(levels)

@@ -12,21 +12,21 @@ from keras_eum import utilities
 from keras_eum._base import arguments, keras_private
 from keras_eum._base.backend import to_numpy
 from keras_eum._goal.gains import select
-from keras_eum._goal.objective import Objective
+from keras_eum._goal.objective import TRACE, Objective
 from keras_eum._goal.trade_offs import warn_if_gamed
 from keras_eum._rows.arrays import as_tensor
-from keras_eum._rows.confusion import Counts, add, count, no_empty_cells, row_counts, to_shares
+from keras_eum._rows.confusion import Counts, count, no_empty_cells, row_counts
 from keras_eum._rows.outputs import read_probabilities
+from keras_eum._rows.rows import Rows
 from keras_eum._rows.tasks import Task, check_task, column_count, resolve_task
 from keras_eum.decisions._exchanges import Exchanges, changes_of
 from keras_eum.decisions._frank_wolfe import plain_line
-from keras_eum.decisions._label_sweeps import LabelSweeps
-from keras_eum.decisions._problem import check_met
+from keras_eum.decisions._problem import Problem, check_met
+from keras_eum.decisions._sweeps import ThresholdSweeps
 from keras_eum.utilities._lookup import UtilityLike
 
 _MOST_SWEEPS = 100
 _TOLERANCE = 1e-6
-_SMOOTHING = 1e-6
 # Candidate counts in a block of rows: few enough to stay in the processor's cache.
 _BLOCK_ENTRIES = 2**17
 
@@ -77,7 +77,7 @@ def block_coordinate_ascent(
     def expected(decisions: np.ndarray) -> Counts:
         blocks = (slice(start, start + step) for start in range(0, len(p), step))
         parts = (count(p[b], decisions[b], 1.0, full_matrix=objective.full_matrix) for b in blocks)
-        return reduce(add, parts)
+        return reduce(Counts.plus, parts)
 
     decisions = best = select(plain_line(objective).gains(p), objective.budget)
     counts = expected(decisions)
@@ -99,7 +99,7 @@ def block_coordinate_ascent(
         elif not value - previous >= _TOLERANCE:
             break
     if objective.limits:
-        gains = objective.gains(objective.smoothed(expected(best), _SMOOTHING), p, multipliers)
+        gains = objective.gains(objective.smoothed(expected(best), TRACE), p, multipliers)
         best = _settled(objective, p, best, gains)
     check_met(objective, expected(best))
     found = np.zeros(rows.shape, "float32")
@@ -119,7 +119,7 @@ def _settled(
     if objective.budget is None:
         # Ranks in place of probabilities let a cut pass between equal rows.
         ranks = (np.argsort(np.argsort(p, axis=0, kind="stable"), axis=0) + 1) / (len(p) + 1)
-        sweeps = LabelSweeps(objective, ranks, p, 1.0)
+        sweeps = ThresholdSweeps(Problem(objective, Rows(objective.task, p, ranks, np.ones(1))))
         margins = ranks - sweeps.ascend(sweeps.shared())
         starts.append(((margins >= 0).astype("float64"), margins))
     else:
@@ -133,7 +133,7 @@ class _Sweep:
 
     def __init__(self, objective: Objective, counts: Counts, multipliers: np.ndarray) -> None:
         self._objective, self._multipliers = objective, multipliers
-        self._counts = np.stack(objective.smoothed(counts, _SMOOTHING))
+        self._counts = np.stack(objective.smoothed(counts, TRACE))
 
     def revised(self, p: np.ndarray, decisions: np.ndarray, order: np.ndarray) -> np.ndarray:
         objective, decisions = self._objective, decisions.copy()
@@ -151,12 +151,12 @@ class _Sweep:
 
     def _gains(self, p: np.ndarray, held: np.ndarray) -> np.ndarray:
         """What each label is worth to each row, if no other row moves."""
-        objective, counts = self._objective, tuple(self._counts)
+        objective, counts = self._objective, Counts(self._counts)
         if not objective.separable:
             own = row_counts(p, held, None, full_matrix=objective.full_matrix)
-            return objective.gains(add(counts, own, -1.0), p, self._multipliers)
+            return objective.gains(counts.plus(own, -1.0), p, self._multipliers)
         flips = 1 - 2 * held
-        flipped = add(counts, tuple(changes_of(objective, p, flips)))
+        flipped = counts.plus(Counts(changes_of(objective, p, flips)))
         with no_empty_cells():
             return flips * (objective.label_values(flipped) - objective.label_values(counts))
 
@@ -165,7 +165,7 @@ class _Sweep:
 
         def values(added: np.ndarray) -> np.ndarray:
             trials = self._counts[:, None] + np.concatenate([0 * added[:, :1], added], axis=1)
-            found = self._objective.smooth_value(to_shares(tuple(trials)), self._multipliers)
+            found = self._objective.smooth_value(Counts(trials).shares, self._multipliers)
             return np.nan_to_num(found, nan=-np.inf)
 
         alone = gains if self._objective.separable else values(changes)[1:]

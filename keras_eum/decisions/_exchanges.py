@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from keras_eum._goal.objective import Objective
-from keras_eum._rows.confusion import count
+from keras_eum._rows.confusion import Counts, count
 from keras_eum.decisions import _search
 
 _MOST_MOVES = 96
@@ -28,7 +28,7 @@ class Exchanges:
         """The value reached, and its decisions. `gains` say which rows are the close calls."""
         decisions, p = decisions.copy(), self._p
         counts = np.stack(count(p, decisions, 1.0, full_matrix=self._objective.full_matrix))
-        value = self._objective.value(tuple(counts))
+        value = self._objective.value(Counts(counts))
         for _ in range(_MOST_EXCHANGES):
             rows, steps = self._moves(decisions, gains)
             changes = changes_of(self._objective, p[rows], steps)
@@ -39,7 +39,7 @@ class Exchanges:
             both = (first != second).reshape(-1, *[1] * (changes.ndim - 2))
             trials = (counts[:, None] + changes[:, first] + both * changes[:, second]).clip(0)
             trials[trials <= 1e-9] = 0
-            values = self._objective.value(tuple(trials)) if len(rows) else [value]
+            values = self._objective.value(Counts(trials)) if len(rows) else [value]
             best = int(np.nan_to_num(values, nan=-np.inf).argmax())
             if not values[best] > value + _TOLERANCE * abs(value):
                 break

@@ -5,18 +5,17 @@ from __future__ import annotations
 import numpy as np
 
 from keras_eum._goal.gains import Line, select
-from keras_eum._goal.objective import Objective
-from keras_eum._rows.confusion import Counts, add, count, to_shares
-from keras_eum.decisions._offset_sweeps import OffsetSweeps
+from keras_eum._goal.objective import SMOOTHING, TRACE, Objective
+from keras_eum._rows.confusion import Counts, count
+from keras_eum._rows.rows import Rows
 from keras_eum.decisions._problem import Problem
-from keras_eum.decisions._tuner import Tuner
+from keras_eum.decisions._sweeps import OffsetSweeps, sweeps_for
 from keras_eum.layers._picks import turns_for
 from keras_eum.layers._rule import DecisionRule, make_rule
 
 _MOST_STEPS = 100
 _STEP_SIZES = np.concatenate([[0], np.geomspace(1e-3, 0.04, 12), np.linspace(0.05, 1, 39)])
 _STEPS_FOR_EACH_MULTIPLIER = 4
-_SMOOTHING = 0.3  # rows
 # A swept rule fits these rows more closely, so a small lead says nothing about new ones.
 _CLEAR_LEAD = 0.02
 # Miscalibration that matters: beyond this many standard errors, by this share of the positives.
@@ -24,10 +23,8 @@ _CHANCE, _FAR_OFF = 3.0, 0.1
 
 
 def mixture_rule(problem: Problem) -> DecisionRule:
-    objective = problem.objective
-    lines, mixture, reached = solve(
-        objective, problem.labels, problem.probabilities, problem.weights, _SMOOTHING
-    )
+    objective, rows, p = problem.objective, problem.rows, problem.rows.probabilities
+    lines, mixture, reached = solve(objective, rows.labels, p, rows.weights, SMOOTHING)
     best_single = int(np.nan_to_num(objective.value(reached), nan=-np.inf).argmax())
     alone = np.eye(len(lines))
     mixtures = [alone[best_single], mixture]
@@ -35,10 +32,9 @@ def mixture_rule(problem: Problem) -> DecisionRule:
         # The mixture ends on the boundary, give or take; a little of the safest rule decides.
         safest = alone[objective.violations(reached).max(axis=-1).argmin()]
         mixtures += [mixture + part * (safest - mixture) for part in np.geomspace(0.005, 1, 12)]
-    p, from_logits = problem.probabilities, problem.from_logits
-    rules = (mixed_rule(lines, weights, objective, p, from_logits) for weights in mixtures)
+    rules = (mixed_rule(lines, weights, objective, p, rows.from_logits) for weights in mixtures)
     rule = max(rules, key=problem.value_of)
-    if objective.limits or _is_miscalibrated(problem):
+    if objective.limits or _is_miscalibrated(rows):
         # Prices trust the probabilities, so they cannot find a rule that only the labels show.
         swept = _swept_rule(problem, lines[best_single])
         value = problem.value_of(rule)
@@ -47,27 +43,27 @@ def mixture_rule(problem: Problem) -> DecisionRule:
     return rule
 
 
-def _is_miscalibrated(problem: Problem) -> bool:
+def _is_miscalibrated(rows: Rows) -> bool:
     """Whether the expected positives, or those among the likelier rows, are far off."""
-    p, weights = problem.probabilities, problem.weights
-    errors = weights * (p - problem.labels)
+    p, weights = rows.probabilities, rows.weights
+    errors = weights * (p - rows.labels)
     sides = (p >= p.mean(axis=0), p < p.mean(axis=0))
     gaps, noise = (
         np.array([(one * side).sum(axis=0) for side in sides]) for one in (errors, errors**2)
     )
     beyond_chance = (abs(gaps) - _CHANCE * np.sqrt(noise)).clip(0).sum()
-    return bool(beyond_chance > _FAR_OFF * (weights * problem.labels).sum())
+    return bool(beyond_chance > _FAR_OFF * (weights * rows.labels).sum())
 
 
 def _swept_rule(problem: Problem, start: Line) -> DecisionRule:
-    if problem.top_k is None or start.offset is None:
-        return Tuner(problem).best_rule()
+    if problem.objective.top_k is None or start.offset is None:
+        return sweeps_for(problem).best_rule()
     objective, zeros = problem.objective, np.zeros(problem.objective.num_labels)
-    gains = start.gains(problem.probabilities)
+    gains = start.gains(problem.rows.probabilities)
     scale = abs(gains).max() or 1.0
     offsets = scale * OffsetSweeps(problem, gains / scale).ascend(zeros)
     line = Line(start.slope, start.offset + offsets)
-    return make_rule([line], objective.task, problem.top_k, from_logits=problem.from_logits)
+    return make_rule([line], objective.task, objective.top_k, from_logits=problem.rows.from_logits)
 
 
 def mixed_rule(
@@ -105,14 +101,14 @@ def solve(
     for step in range(_MOST_STEPS * (2 if objective.limits else 1)):
         lines.append(objective.line(objective.smoothed(current, smoothing), multipliers))
         reached.append(counts_of(lines[-1]))
-        direction = add(reached[-1], current, -1.0)
+        direction = reached[-1].plus(current, -1.0)
         size, stalled = _best_step(objective, current, direction, multipliers)
-        current, mixture = add(current, direction, size), np.append(mixture * (1 - size), size)
+        current, mixture = current.plus(direction, size), np.append(mixture * (1 - size), size)
         if stalled and not objective.limits:
             break
         if objective.limits and (stalled or step % _STEPS_FOR_EACH_MULTIPLIER == 0):
             multipliers = objective.next_multipliers(current, multipliers, 1.0)
-    return lines, mixture, tuple(np.stack(part) for part in zip(*reached, strict=True))
+    return lines, mixture, Counts(np.stack(part) for part in zip(*reached, strict=True))
 
 
 def _best_step(
@@ -120,8 +116,7 @@ def _best_step(
 ) -> tuple[float, bool]:
     """How far to go, and whether that gains next to nothing."""
     sizes = _STEP_SIZES.reshape(-1, *[1] * counts[0].ndim)
-    # A trace of smoothing only, so that a product of recalls can leave zero.
-    trials = objective.smoothed(add(counts, direction, sizes), 1e-6)
-    values = objective.smooth_value(to_shares(trials), multipliers)
+    trials = objective.smoothed(counts.plus(direction, sizes), TRACE)
+    values = objective.smooth_value(trials.shares, multipliers)
     best = np.nan_to_num(values, nan=-np.inf).argmax()
     return _STEP_SIZES[best], not values[best] - values[0] > 1e-6 * (abs(values[0]) + 1e-30)

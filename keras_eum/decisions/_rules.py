@@ -10,12 +10,15 @@ from keras_eum._goal.objective import views_of
 from keras_eum._goal.trade_offs import warn_if_gamed
 from keras_eum._rows import usable
 from keras_eum._rows.context import names_in, picked
+from keras_eum._rows.held_out import counted, read_held_out
 from keras_eum._rows.pairing import check_paired
 from keras_eum._rows.tasks import Task
+from keras_eum._statistics.estimates import check_views
 from keras_eum.decisions._certify import certified_rule, confidence_for
 from keras_eum.decisions._frank_wolfe import mixture_rule
 from keras_eum.decisions._problem import Problem
-from keras_eum.decisions._tuner import SHRINKAGE, Tuner
+from keras_eum.decisions._sweeps import sweeps_for
+from keras_eum.decisions._sweeps.base import SHRINKAGE
 from keras_eum.layers._rule import DecisionRule
 from keras_eum.utilities._lookup import UtilityLike
 
@@ -71,13 +74,12 @@ def tune_thresholds(
     shrinkage = arguments.number("shrinkage", shrinkage, least=0)
     context = picked("context", context, names_in(views_of(utilities.get(utility))))
     check_paired(y_true=y_true, probabilities=probabilities, groups=groups, context=context)
-    given = y_true, probabilities, task, sample_weight, from_logits
-    problem = Problem(utility, *given, None, ignore_class, groups, context)
-    if context:
-        problem.sample.check_views(problem.objective)
+    given = y_true, probabilities, sample_weight, task, from_logits, ignore_class, groups, context
+    problem = Problem.of(utilities.get(utility), read_held_out(*given))
+    check_views(problem.objective, problem.rows)
     _check_usable(problem)
     if (confidence := confidence_for(problem.objective.utility, confidence)) is None:
-        return problem.checked(Tuner(problem).best_rule(shrinkage))
+        return problem.checked(sweeps_for(problem).best_rule(shrinkage))
     return certified_rule(problem, confidence, shrinkage)
 
 
@@ -119,8 +121,8 @@ def frank_wolfe(
         groups: As in `tune_thresholds`.
     """
     check_paired(y_true=y_true, probabilities=probabilities, groups=groups)
-    given = y_true, probabilities, task, sample_weight, from_logits
-    problem = Problem(utility, *given, top_k, ignore_class, groups)
+    given = y_true, probabilities, sample_weight, task, from_logits, ignore_class, groups
+    problem = Problem.of(utilities.get(utility), read_held_out(*given), top_k)
     _check_usable(problem)
     if (confidence := confidence_for(problem.objective.utility, confidence)) is None:
         return problem.checked(mixture_rule(problem))
@@ -129,9 +131,9 @@ def frank_wolfe(
 
 def _check_usable(problem: Problem) -> None:
     warn_if_gamed(problem.objective)
-    usable.check_both_kinds("y_true", problem.labels, problem.weights)
+    usable.check_both_kinds("y_true", problem.rows)
     usable.check_not_backwards(problem.rows, each_column=True)
-    error = usable.lost_in_float32(problem.rows, problem.from_logits)
+    error = usable.lost_in_float32(problem.rows)
     if error and not _is_as_good_in_float32(problem):
         raise error
 
@@ -141,7 +143,7 @@ def _is_as_good_in_float32(problem: Problem) -> bool:
     objective = problem.objective
     if objective.budget or objective.views:
         return False
-    ranks = usable.ranks_of(problem.rows.exact)
-    finer = Problem(objective.utility, problem.labels, ranks, objective.task, problem.weights)
-    best, found = (one.value_of(Tuner(one).best_rule(0)) for one in (finer, problem))
+    ranks = usable.ranks_of(problem.rows.unrounded)
+    finer = Problem(objective, counted(problem.rows.with_probabilities(ranks)))
+    best, found = (one.value_of(sweeps_for(one).best_rule(0)) for one in (finer, problem))
     return found >= best - _NEGLIGIBLE_LOSS * abs(best)

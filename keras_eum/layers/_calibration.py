@@ -13,8 +13,9 @@ from keras_eum._base.assertions import require
 from keras_eum._base.backend import Tensor, eagerly, is_concrete, to_numpy
 from keras_eum._base.keras_private import is_inferring_shapes
 from keras_eum._rows import usable
-from keras_eum._rows.held_out import finite_range, read_validation_rows
+from keras_eum._rows.held_out import finite_range, read_held_out
 from keras_eum._rows.outputs import LARGEST_LOGIT, read_outputs
+from keras_eum._rows.rows import Rows
 from keras_eum._rows.tasks import Task, activate, check_task, column_count, resolve_task
 from keras_eum.layers import _calibration_fits
 
@@ -81,14 +82,15 @@ class Calibration(keras.layers.Layer):
         ignore_class: int | None = None,
     ) -> None:
         """Fits the layer to a network's outputs on validation rows, and their labels."""
-        rows = read_validation_rows(
-            y_true, probabilities, sample_weight, self.task, self.from_logits, ignore_class
-        )
+        options = self.task, self.from_logits, ignore_class
+        self._adapt_to(read_held_out(y_true, probabilities, sample_weight, *options))
+
+    def _adapt_to(self, rows: Rows) -> None:
         if self.built:
             self._check_width("probabilities", rows.labels.shape[1])
-        usable.check_both_kinds("y_true", rows.labels, rows.weights)
+        usable.check_both_kinds("y_true", rows)
         usable.check_not_backwards(rows)
-        if error := usable.lost_in_float32(rows, self.from_logits):
+        if error := usable.lost_in_float32(rows):
             raise error
         multiclass = rows.task == "multiclass"
 
@@ -163,6 +165,12 @@ class Calibration(keras.layers.Layer):
                 f"`{name}` has {columns} columns, but this layer was built for "
                 f"{self._scale.shape[0]}. Use a new Calibration for another model."
             )
+
+
+def calibration_for(rows: Rows) -> Calibration:
+    calibration = Calibration(task=rows.task, from_logits=rows.from_logits)
+    calibration._adapt_to(rows)  # noqa: SLF001
+    return calibration
 
 
 def _scores(xp: Any, outputs: Tensor, tails: Any, task: Task, from_logits: bool) -> Tensor:

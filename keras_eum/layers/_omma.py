@@ -14,13 +14,14 @@ from keras_eum._base.backend import Tensor, tf
 from keras_eum._base.keras_private import HostVariable, is_inferring_shapes, mask_of
 from keras_eum._base.warn import warn
 from keras_eum._goal.gains import Line
-from keras_eum._goal.objective import Objective, views_of
+from keras_eum._goal.objective import SMOOTHING, Objective, views_of
 from keras_eum._goal.trade_offs import warn_if_gamed
-from keras_eum._online import caps, handover, monitoring, step
+from keras_eum._online import handover, monitoring, step
+from keras_eum._online.loading import loaded
 from keras_eum._online.policy import Policy
 from keras_eum._online.requests import Reader, Request, from_arguments
 from keras_eum._online.runner import Runner
-from keras_eum._online.state import Layout, State
+from keras_eum._online.state import Layout
 from keras_eum._online.steering import Steered
 from keras_eum._online.stores import Locked, Passed
 from keras_eum._rows.confusion import Counts
@@ -33,15 +34,6 @@ from keras_eum.layers._streaming import StreamingLayer
 from keras_eum.utilities._lookup import UtilityLike
 
 _BUILDING = threading.RLock()
-# In units of a bound's scale: 0.2 for a floor of 0.9, and 0.04 for a cap of 0.02.
-_FAR_OFF = 2.0
-_UNKNOWN = (
-    "A figure is unknown while it has no rows to count, or while flagged and other rows have "
-    "labels at different rates. If late labels will not even that out, label a random sample of "
-    "the rows, and pass it to `keras_eum.report`."
-)
-_FADED = "`half_life` makes old rows count less in these figures."
-_NO_RECENT = "`recent_rows` would show the latest rows apart."
 
 
 @keras.saving.register_keras_serializable(package="keras_eum")
@@ -94,7 +86,7 @@ class OMMA(StreamingLayer):
         top_k: int | None = None,
         from_logits: bool = False,
         ignore_class: int | None = None,
-        smoothing: float = 0.3,
+        smoothing: float = SMOOTHING,
         stateful: bool = False,
         num_labels: int | None = None,
         half_life: float | None = None,
@@ -158,9 +150,9 @@ class OMMA(StreamingLayer):
         request = self._request(**self._named(inputs))
         runner = self._running(request)
         if self.stateful and not (training or is_recording() or is_inferring_shapes()):
-            return runner.advance(request, xla=tf.executing_eagerly())["decisions"]
+            return runner.run(runner.advance, request, xla=tf.executing_eagerly())["decisions"]
         if needs_decisions():
-            decisions = runner.peek(request)["decisions"]
+            decisions = runner.run(runner.peek, request)["decisions"]
         else:
             decisions = tf.zeros_like(request["probabilities"], tf.float32)
         if names := self._context_names:
@@ -182,7 +174,8 @@ class OMMA(StreamingLayer):
         `recent_rows`, and across `restart_count`.
         """
         request = self._request(probabilities, context, indices=indices)
-        got = self._running(request).advance(request, xla=True, with_receipt=bool(return_receipt))
+        runner = self._running(request)
+        got = runner.run(runner.advance, request, xla=True, with_receipt=bool(return_receipt))
         return (got["decisions"], got["receipt"]) if return_receipt else got["decisions"]
 
     def replay(
@@ -190,7 +183,8 @@ class OMMA(StreamingLayer):
     ) -> Tensor:
         """Decides row by row, and learns each label right after. Also the warm start."""
         request = self._request(probabilities, context, y_true=y_true, indices=indices)
-        return self._running(request).advance(request, xla=True)["decisions"]
+        runner = self._running(request)
+        return runner.run(runner.advance, request, xla=True)["decisions"]
 
     def feedback(
         self,
@@ -208,15 +202,10 @@ class OMMA(StreamingLayer):
         options take them for the rows most recently decided, and `recent_rows` for those that
         have waited longest.
         """
-        request = self._request(
-            probabilities,
-            context,
-            y_true=y_true,
-            decisions=decisions,
-            indices=indices,
-            receipt=receipt,
-        )
-        self._running(request).feedback(request)
+        given = {"y_true": y_true, "decisions": decisions, "indices": indices, "receipt": receipt}
+        request = self._request(probabilities, context, **given)
+        runner = self._running(request)
+        runner.run(runner.feedback, request)
 
     def freeze(self) -> DecisionRule:
         """Today's rule as a pure layer."""
@@ -247,12 +236,7 @@ class OMMA(StreamingLayer):
         labels more or less often than the others, all but that share and precision is unknown.
         """
         runner = self._running()
-        found = monitoring.of_state(runner.policy, runner.state(), arguments.confidence(confidence))
-        unknown = any(
-            isinstance(one, dict) and np.isnan(one.get("value", 0)) for one in found.values()
-        )
-        notes = [_UNKNOWN] * unknown + [_FADED] * bool(self.half_life)
-        return Report(found, notes + [_NO_RECENT] * (not self.recent_rows))
+        return monitoring.report_of(runner.policy, runner.state(), arguments.confidence(confidence))
 
     def restart_count(self) -> None:
         """Keeps today's rule, but counts the bounds and the report from the next row on.
@@ -306,11 +290,8 @@ class OMMA(StreamingLayer):
         Under a `Constrained` utility, the state must have been counted for the same bounds.
         """
         policy = self._policy(self.num_labels or Layout.of("state", state)[0].outputs)
-        layout = policy.layout
-        vector = layout.adopt("state", layout.accept("state", state))
-        if not layout.is_marked(vector):
-            _warn_if_in_debt(policy, layout.unpack(vector))
-        self.build((None, layout.outputs))
+        vector = loaded(policy, policy.layout.accept("state", state))
+        self.build((None, policy.layout.outputs))
         self._store.overwrite(vector)
 
     def reset_state(self) -> None:
@@ -319,10 +300,10 @@ class OMMA(StreamingLayer):
             self._store.overwrite(self._store.layout.initial())
 
     def _policy(self, num_labels: int) -> Policy:
-        decay = 1.0 if self.half_life is None else 0.5 ** (1 / self.half_life)
-        objective, recent = self._objective(num_labels), self.recent_rows
-        recent_decay = 1 - 1 / recent if recent else 0.0
-        return Policy(objective, self.smoothing, decay, self.correction_rate, recent_decay)
+        decay = 0.5 ** (1 / (self.half_life or np.inf))
+        recent_decay = self.recent_rows and 1 - 1 / self.recent_rows
+        rates = decay if decay < 1 else None, self.correction_rate or None, recent_decay
+        return Policy(self._objective(num_labels), self.smoothing, *rates)
 
     def _objective(self, num_labels: int) -> Objective:
         task, views = resolve_task(self.task, num_labels), views_of(self.utility, with_squares=True)
@@ -360,7 +341,7 @@ class OMMA(StreamingLayer):
             # A bad first request must not fix the number of labels.
             shape = request["probabilities"].shape
             policy = self._policy(column_count("probabilities", shape))
-            Runner(policy, self._reader(policy), Passed(policy.layout, None)).check(request)
+            Runner(policy, self._reader(policy), Passed(policy, None)).check(request)
             self.build(shape)
         if self._runner is None:
             raise ValueError(
@@ -371,7 +352,7 @@ class OMMA(StreamingLayer):
 
     def _labelled(self) -> tuple[Objective, Counts]:
         runner = self._running()
-        return runner.policy.objective, tuple(runner.state().labelled.numpy())
+        return runner.policy.objective, Counts(runner.state().labelled.numpy())
 
     def _line(self) -> tuple[Line, np.ndarray | None]:
         policy, state = self._running().policy, self._running().state()
@@ -389,17 +370,3 @@ def runner_of(omma: OMMA) -> Runner:
 
 def _no_label_count() -> ValueError:
     return ValueError("Candidates do not show how many labels there are. Pass `num_labels=`.")
-
-
-def _warn_if_in_debt(policy: Policy, state: State) -> None:
-    """A state of release 0.1.0 does not name its goal, and may have gone beyond a cap."""
-    objective, counts = policy.objective, tuple(state.labelled + state.pending)
-    if not objective.limits or (rows := state.clock - state.periods.started) < 100:
-        return
-    over_cap = caps.kept(objective) and caps.room(objective, counts, rows, policy.decay) < 0
-    if over_cap or np.max(objective.violations(counts)) > _FAR_OFF:
-        warn(
-            "The rows in `state` break this layer's bounds by far, and the layer will make up for "
-            "them first; beyond a cap, it flags nothing. Call `restart_count` to forgive them, or "
-            "`reset_state` if they were counted for another goal."
-        )

@@ -9,11 +9,11 @@ from __future__ import annotations
 import numpy as np
 from keras import ops
 
+from keras_eum import _stored
 from keras_eum._base.backend import Tensor
 
 _WANTED_TURNS = 256  # over the spread of the rows
 _STEADY_TURNS = 4096  # over their size, so that rounding moves the wheel by under a thousandth
-_PRIME = 8191
 
 
 def turns_for(probabilities: np.ndarray) -> float:
@@ -27,7 +27,7 @@ def turns_for(probabilities: np.ndarray) -> float:
 
 def pick(probabilities: Tensor, mixture: Tensor, turns: float | None) -> Tensor:
     if turns is None:
-        place = _hash(probabilities)
+        place = _stored.hashed_place(probabilities)
     else:
         gears = (turns * _gears(probabilities.shape[-1])).astype("float32")
         place = _fraction(ops.sum(_fraction(probabilities * gears), axis=-1))
@@ -42,11 +42,3 @@ def _gears(columns: int) -> np.ndarray:
 
 def _fraction(values: Tensor) -> Tensor:
     return values - ops.floor(values)
-
-
-def _hash(probabilities: Tensor) -> Tensor:
-    """How the rules that release 0.1.0 stored pick, and so keep their decisions."""
-    digits = ops.cast(probabilities * 2.0**30, "int32") % _PRIME
-    salts = np.arange(1, probabilities.shape[-1] + 1) ** 2 * 2654435761 % (_PRIME - 1) + 1
-    mixed = ops.sum(digits * salts.astype("int32") % _PRIME, axis=-1) % _PRIME
-    return ops.cast(mixed, "float32") / _PRIME

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import keras
@@ -23,15 +25,16 @@ from keras_eum._base import arguments
 from keras_eum._base.backend import to_numpy
 from keras_eum._base.keras_private import seeded_layers
 from keras_eum._fit import networks, plans
-from keras_eum._fit.finishing import check_certifiable, finished
-from keras_eum._fit.members import Recipe, train_all
-from keras_eum._fit.predicting import Batches
+from keras_eum._fit.batches import given_rows
+from keras_eum._fit.finishing import finished
+from keras_eum._fit.members import Trained, train_all
+from keras_eum._fit.recipe import Recipe
 from keras_eum._goal.objective import Objective
 from keras_eum._rows.arrays import dense
 from keras_eum._rows.pairing import check_paired, column_names, in_column_order
 from keras_eum._rows.tasks import Task
 from keras_eum._tables import default_network, encoding, fold_encoders, frames
-from keras_eum._tables.model import TableModel, check_complete, fills_gaps
+from keras_eum._tables.model import TableModel, check_complete
 from keras_eum.data._batches import counted_rows
 from keras_eum.layers._gap_check import GapCheck
 from keras_eum.layers._rule import margins
@@ -189,10 +192,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(_stored.estimator_state(state))
-        if "model_" in state and not isinstance(self.model_, TableModel):  # of an earlier release
-            names = getattr(self, "feature_names_in_", None)
-            self._chain(*self.model_.layers, columns=None if names is None else list(names))
+        super().__setstate__(_stored.estimator_state(state, TableModel))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -203,13 +203,12 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
 
     def _probabilities(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        network, calibration, _ = self.model_.layers
         if self._kinds is not None:
             table = frames.read(X, self._kinds)
         else:
             X, dtype = self.model_.in_order(X), self.model_.inputs[0].dtype
-            table = self._numbers(X, dtype, gaps=fills_gaps(network), reset=False)
-        return to_numpy(calibration(encoding.outputs_of(network, table)))
+            table = self._numbers(X, dtype, gaps=self.model_.fills_gaps, reset=False)
+        return self.model_.probabilities(table)
 
     def _numbers(self, X: Any, dtype: Any, *, gaps: bool, reset: bool) -> Any:
         X = frames.as_numeric(X) if _is_frame(X) else X
@@ -247,63 +246,53 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         rng = np.random.default_rng(seed)
         # Until there are encoders, a batch holds its rows' numbers.
-        given = plans.given_rows("X", np.arange(len(y)), y, sample_weight, recipe.batch_size)
-        plan = plans.make_plan(given._replace(x=table), None, groups, objective, holding, rng)
-        check_certifiable(objective, plan)
+        given = given_rows("X", np.arange(len(y)), y, sample_weight, recipe.batch_size)
+        plan = plans.make_plan(replace(given, x=table), None, groups, objective, holding, rng)
+        plans.check_certifiable(objective, plan)
         with seeded_layers(seed):
-            network, trained, logits = self._train(table, kinds, plan, objective, recipe, rng)
-
-        def mean_outputs(batches: Batches) -> np.ndarray:
-            return encoding.outputs_of(network, encoding.rows_of(table, batches.rows))
-
-        done = finished(objective, plan, trained, mean_outputs, logits)
-        self._chain(network, done.calibration, done.rule, columns=column_names(X))
+            network, trained = self._train(table, kinds, plan.splits, objective, recipe, rng)
+        done = finished(objective, plan, trained)
+        layers = network, done.calibration, done.rule
+        self.model_ = TableModel.of(layers, column_names(X), self._kinds)
         self.validation_scores_, self.report_ = trained[0].scores, done.report
 
     def _train(
         self,
         table: Any,
         kinds: frames.Kinds,
-        plan: plans.Plan,
+        splits: list[plans.Split],
         objective: Objective,
         recipe: Recipe,
         rng: np.random.Generator,
-    ) -> tuple[keras.Model, list[Any], bool]:
-        """The network from the raw rows, what each member gave, and whether those are logits."""
-        each: list[encoding.Encoders] = [[] for _ in plan.folds]
+    ) -> tuple[keras.Model, list[Trained]]:
+        """The network from the raw rows, and what each member gave."""
+        each: list[encoding.Encoders] = [[] for _ in splits]
         if self.model is None or self._kinds:
-            each = fold_encoders.fitted_encoders(table, kinds, plan)
-        trains, columns = [train for train, _ in plan.folds], objective.num_labels
+            each = fold_encoders.fitted_encoders(table, kinds, splits)
+        trains, columns = [split.train for split in splits], objective.num_labels
         some = encoding.rows_of(table, trains[0].rows[: networks.PROBED_ROWS])
         probe = dense(encoding.encoded(each[0], some)).astype("float32")
         if self.model is None:
             build = default_network.builder(table, each, trains, columns, self.hidden_units)
         else:
             build = partial(fold_encoders.own_network, self.model, probe.shape[1], columns)
-        members: list[keras.Model] = []
-        for _ in each:
-            members.append(networks.new_network(build, members, probe))
+        members = list(islice(networks.new_networks(build, probe), len(splits)))
         logits = self.model is None or self.from_logits
         if logits is None:
             logits = networks.gives_logits(members[0], members[0](probe, training=False))
-        folds = fold_encoders.encoded_folds(table, each, plan)
-        trained = train_all(members, folds, probe, objective, logits, recipe, rng)
+        encoded = fold_encoders.encoded_splits(table, each, splits)
+        trained = train_all(members, encoded, probe, objective, logits, recipe, rng)
         inputs = [keras.Input(probe.shape[1:]) for _ in members]
         mean = networks.averaged(members, inputs, objective.task, logits)
         mean = GapCheck(inputs=[("features", [])])([mean, inputs[0]])
         together = keras.Model(inputs if len(inputs) > 1 else inputs[0], mean)
-        return encoding.behind(each, together, table), trained, logits
+        return encoding.behind(each, together, table), trained
 
     def _recipe(self) -> Recipe:
         rates = self.batch_size, self.learning_rate, self.weight_decay
         lengths = self.max_epochs, self.patience
         # On a CPU that is no XLA, which gains these networks little, and never frees its code.
         return Recipe(None, *rates, *lengths, "auto", min(int(self.verbose), 2))
-
-    def _chain(self, *layers: Any, columns: list[str] | None) -> None:
-        columns = None if self._kinds else columns
-        self.model_ = networks.chained(*layers, columns=columns, kind=TableModel)
-        self.model_.remember_kinds(self._kinds)
 
     def _table(self, X: Any) -> tuple[Any, frames.Kinds]:
         """The rows as `model_` takes them, and what their columns are."""

@@ -10,7 +10,7 @@ import keras
 from keras_eum._base import arguments
 from keras_eum._base.backend import Tensor
 from keras_eum._base.ops import ops
-from keras_eum._rows.confusion import Confusion, occurs, to_confusion
+from keras_eum._rows.confusion import Confusion, Counts, occurs
 from keras_eum._rows.tasks import Task
 from keras_eum.utilities import _formulas, _rates
 from keras_eum.utilities._base import Utility
@@ -37,8 +37,8 @@ class Averaged(Utility):
             return self._formula(confusion)[..., -1]
         c = _formulas.each_class(confusion) if self._as_sklearn else confusion
         if self.average == "micro":
-            summed = tuple(ops.sum(part, -1, keepdims=True) for part in (c.tp, c.fp, c.fn, c.tn))
-            return self._formula(to_confusion(summed, c.task))[..., 0]
+            summed = Counts(ops.sum(part, -1, keepdims=True) for part in (c.tp, c.fp, c.fn, c.tn))
+            return self._formula(summed.confusion(c.task))[..., 0]
         values = self._formula(c)
         if self.average == "weighted":
             return _formulas.weighted_mean(values, c.tp + c.fn)

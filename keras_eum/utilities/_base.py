@@ -12,7 +12,7 @@ from keras import ops
 
 from keras_eum._base.backend import Tensor, dtype_of, eagerly, taking_arrays
 from keras_eum._base.warn import warn
-from keras_eum._rows.confusion import Confusion, Counts, MatrixNotBuilt, to_confusion, to_counts
+from keras_eum._rows.confusion import Confusion, Counts, MatrixNotBuilt
 from keras_eum._rows.tasks import Task
 from keras_eum.utilities._rates import RateKind
 
@@ -64,21 +64,23 @@ class Utility:
         self._check(confusion.task, confusion.tp.shape[-1], None)
         if self._built_in:
             return self.compute(confusion)
-        counts, leading = to_counts(confusion), ops.shape(confusion.tp)[:-1]
+        counts, leading = Counts.of(confusion), ops.shape(confusion.tp)[:-1]
         if not leading:
             return self._compute_one(counts, confusion.task)
         # A user's `ops.sum(x)` would mix the leading axes, so it is never shown any.
         flat = [ops.reshape(part, (-1, *part.shape[len(leading) :])) for part in counts]
-        values = ops.vectorized_map(lambda one: self._compute_one(one, confusion.task), flat)
+        values = ops.vectorized_map(
+            lambda one: self._compute_one(Counts(one), confusion.task), flat
+        )
         return ops.reshape(values, leading)
 
     def __repr__(self) -> str:
         return f"<Utility {self.name}>"
 
     def _compute_one(self, counts: Counts, task: Task) -> Tensor:
-        dtype, counts = dtype_of(counts[0]), tuple(map(taking_arrays, counts))
+        dtype, counts = dtype_of(counts[0]), counts.map(taking_arrays)
         try:
-            value = self.compute(to_confusion(counts, task))
+            value = self.compute(counts.confusion(task))
         except MatrixNotBuilt:
             raise
         except Exception:
@@ -86,8 +88,8 @@ class Utility:
             if dtype == "float32":
                 raise
             # The function may hold float32 tensors, which TensorFlow will not promote.
-            narrow = tuple(ops.cast(part, "float32") for part in counts)
-            value = self.compute(to_confusion(narrow, task))
+            narrow = counts.map(lambda part: ops.cast(part, "float32"))
+            value = self.compute(narrow.confusion(task))
         value = ops.cast(value, dtype)
         if any(size != 1 for size in value.shape):
             raise ValueError(
@@ -99,7 +101,7 @@ class Utility:
     def _check_shapes(self, counts: Counts, task: Task) -> None:
         """While tracing, an array of the wrong shape fails with words about something else."""
         with eagerly():
-            confusion = to_confusion(tuple(ops.ones(part.shape) for part in counts), task)
+            confusion = counts.map(lambda part: ops.ones(part.shape)).confusion(task)
             try:
                 self.compute(confusion)
             except Exception as error:
@@ -117,17 +119,16 @@ class Utility:
 
     def _smooth(self, confusion: Confusion) -> Tensor:
         """The form that prices come from: the value itself, unless it has a kink."""
-        return self(confusion)
+        return self.compute(confusion) if self._built_in else self(confusion)
 
     def _unweighted(self) -> Utility:
         return self
 
     def _rate(self) -> RateKind | None:
-        """The rate that it is, where each row is flagged or not."""
+        """Built-in utilities declare `Objective.rate` here, and `averaged_rate` below."""
         return None
 
     def _averaged_rate(self) -> RateKind | None:
-        """The rate that it is for each label, if no label's weight depends on the truth."""
         return self._rate()
 
     def _averages_classes(self) -> bool:
@@ -150,7 +151,7 @@ class Utility:
         if self._built_in:
             return False
         try:
-            self._compute_one((ops.full((num_labels,), 0.25),) * 4, "multiclass")
+            self._compute_one(Counts([ops.full((num_labels,), 0.25)] * 4), "multiclass")
         except MatrixNotBuilt:
             return True
         return False

@@ -12,7 +12,7 @@ import numpy as np
 from keras_eum._base import arguments
 from keras_eum._base.backend import Tensor, dtype_of
 from keras_eum._base.ops import constant, ops
-from keras_eum._rows.confusion import Confusion, Counts, to_confusion, to_counts
+from keras_eum._rows.confusion import Confusion, Counts
 from keras_eum._rows.tasks import Task
 from keras_eum.utilities._base import Utility
 from keras_eum.utilities._lookup import UtilityLike, get
@@ -32,6 +32,7 @@ class Limit(NamedTuple):
     utility: Utility
     bound: float
     is_floor: bool
+    given_scale: Tensor = None  # in a graph that takes the bound as an input
 
     def __str__(self) -> str:
         return f"{self.utility.name} at {'least' if self.is_floor else 'most'} {self.bound:g}"
@@ -39,6 +40,8 @@ class Limit(NamedTuple):
     @property
     def scale(self) -> float:
         """A miss that counts as large: 0.1, or less where the bound leaves less room."""
+        if self.given_scale is not None:
+            return self.given_scale
         if not 0 <= self.bound <= 1:
             return 0.1 * abs(self.bound)
         return min(self.bound, 1 - self.bound, 0.1) or 0.01
@@ -98,7 +101,7 @@ class Constrained(Utility):
 
     def get_config(self) -> dict[str, Any]:
         config = {"utility": self._objective._serialize(), "at_least": [], "at_most": []}
-        for utility, bound, is_floor in self._limits:
+        for utility, bound, is_floor, _ in self._limits:
             config["at_least" if is_floor else "at_most"].append([utility._serialize(), bound])
         return config
 
@@ -132,9 +135,12 @@ class Constrained(Utility):
             end = bound + abs(bound) * (2 * is_floor - 1) if utility._lowest is None else end
             return Limit(utility, bound + part * (end - bound), is_floor)
 
-        tightened = copy.copy(self)
-        tightened._limits = [moved(*limit) for limit in self._limits]
-        return tightened
+        return self._with_limits([moved(*limit[:3]) for limit in self._limits])
+
+    def _with_limits(self, limits: list[Limit]) -> Constrained:
+        other = copy.copy(self)
+        other._limits = limits
+        return other
 
     def _unit(self, confusion: Confusion) -> Tensor | float:
         """What a penalty of 1 is worth in the objective."""
@@ -144,10 +150,9 @@ class Constrained(Utility):
         return self._with_parts([part._numbered(classes) for part in self._parts])
 
     def _with_parts(self, parts: list[Utility]) -> Constrained:
-        other = copy.copy(self)
-        other._parts, (other._objective, *bounded) = parts, parts
-        pairs = zip(self._limits, bounded, strict=True)
-        other._limits = [limit._replace(utility=utility) for limit, utility in pairs]
+        pairs = zip(self._limits, parts[1:], strict=True)
+        other = self._with_limits([limit._replace(utility=utility) for limit, utility in pairs])
+        other._parts, other._objective = parts, parts[0]
         return other
 
     def _identity(self) -> str:
@@ -164,15 +169,15 @@ class Constrained(Utility):
 
 def _span(utility: Utility, confusion: Confusion) -> Tensor:
     """From a chance classifier's utility to a perfect one's: the unit of a user's objective."""
-    counts = tuple(ops.stop_gradient(part) for part in to_counts(confusion))
-    if len(counts) == 1:
+    counts = Counts.of(confusion).map(ops.stop_gradient)
+    if counts.is_matrix:
         priors = ops.sum(counts[0], axis=-1, keepdims=True)
-        perfect: Counts = (priors * constant(np.eye(priors.shape[-2]), priors),)
-        chance: Counts = (priors * ops.swapaxes(priors, -1, -2),)
+        perfect = [priors * constant(np.eye(priors.shape[-2]), priors)]
+        chance = [priors * ops.swapaxes(priors, -1, -2)]
     else:
         yes, no = counts[0] + counts[2], counts[1] + counts[3]
-        perfect, chance = (yes, 0 * yes, 0 * yes, no), (yes * yes, no * yes, yes * no, no * no)
-    best, base = (utility(to_confusion(one, confusion.task)) for one in (perfect, chance))
+        perfect, chance = [yes, 0 * yes, 0 * yes, no], [yes * yes, no * yes, yes * no, no * no]
+    best, base = (utility(Counts(one).confusion(confusion.task)) for one in (perfect, chance))
     span = ops.maximum(ops.abs(best - base), 0.01 * ops.abs(base))
     return ops.where(ops.isfinite(span) & (span > 0), span, ops.ones_like(span))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from keras_eum._base.backend import Tensor
 from keras_eum._base.ops import ops
-from keras_eum._rows.confusion import Confusion, occurs, ratio, to_confusion
+from keras_eum._rows.confusion import Confusion, Counts, occurs, ratio
 
 Formula = Callable[[Confusion], Tensor]
 # Of class recalls and a 0/1 mark of the classes that occur, along the last axis.
@@ -25,7 +25,7 @@ def each_class(c: Confusion) -> Confusion:
     if c.task != "binary":
         return c
     pairs = ((c.tn, c.tp), (c.fn, c.fp), (c.fp, c.fn), (c.tp, c.tn))
-    return to_confusion(tuple(ops.concatenate(pair, axis=-1) for pair in pairs), "multiclass")
+    return Counts(ops.concatenate(pair, axis=-1) for pair in pairs).confusion("multiclass")
 
 
 def _root(value: Tensor) -> Tensor:

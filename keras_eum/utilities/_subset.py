@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_eum._base.backend import Tensor
 from keras_eum._base.ops import ops
-from keras_eum._rows.confusion import Confusion, to_confusion
+from keras_eum._rows.confusion import Confusion, Counts
 from keras_eum._rows.tasks import Task
 from keras_eum.utilities import _formulas
 from keras_eum.utilities._base import Utility
@@ -55,9 +55,9 @@ class Subset(Utility):
 
     def _selected(self, confusion: Confusion) -> Confusion:
         c = _formulas.each_class(confusion)
-        cells = tuple(ops.take(part, self._labels, axis=-1) for part in (c.tp, c.fp, c.fn, c.tn))
+        cells = Counts(ops.take(part, self._labels, axis=-1) for part in (c.tp, c.fp, c.fn, c.tn))
         # As labels, the listed classes count even where they do not occur.
-        return to_confusion(cells, "multilabel" if hasattr(self._utility, "average") else c.task)
+        return cells.confusion("multilabel" if hasattr(self._utility, "average") else c.task)
 
     def _check(self, task: Task, num_labels: int, top_k: int | None) -> None:
         self._utility._check(task, num_labels, top_k)

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_eum._base.backend import Tensor
-from keras_eum._rows.confusion import Confusion, in_view, to_confusion, to_counts, to_shares
+from keras_eum._rows.confusion import Confusion, Counts
 from keras_eum._rows.context import View, check_name
 from keras_eum._rows.tasks import Task
 from keras_eum.utilities._base import Utility
@@ -81,5 +81,4 @@ class InColumn(Utility):
         return self._utility._smooth(self._own(confusion))
 
     def _own(self, confusion: Confusion) -> Confusion:
-        counts = in_view(to_counts(confusion), self._column)
-        return to_confusion(to_shares(counts), confusion.task)
+        return Counts.of(confusion).in_view(self._column).shares.confusion(confusion.task)

@@ -7,6 +7,7 @@ import pytest
 from scipy import special, stats
 from sklearn import metrics
 
+from keras_eum._rows.held_out import read_held_out
 from keras_eum.decisions import frank_wolfe, tune_thresholds
 from keras_eum.decisions._certify import certified_rule
 from keras_eum.decisions._problem import Problem
@@ -156,7 +157,8 @@ def test_scores_that_tie_by_chance_are_no_copies(digits, rng):
 def test_other_rows_choose_among_the_certified_rules(rng):
     goal, errors = Constrained("f1", at_least={"recall": 0.1}), {True: [], False: []}
     for _ in range(100):
-        apart, others = (Problem(goal, *beta_rows(rng, 400)[::-1], None, None) for _ in range(2))
+        drawn = (read_held_out(*beta_rows(rng, 400)[::-1], None, None) for _ in range(2))
+        apart, others = (Problem.of(goal, rows) for rows in drawn)
         for is_helped, found in errors.items():
             rule = certified_rule(apart, 0.95, 0, others if is_helped else None)
             true = stats.hmean([*true_rates(rule.thresholds()[0]).values()])

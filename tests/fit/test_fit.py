@@ -11,11 +11,7 @@ from sklearn import metrics
 
 import keras_eum as eum
 from keras_eum._fit.fit import _check_loss
-from keras_eum._fit.members import Recipe, _Judge
-from keras_eum._fit.predicting import Batches
-from keras_eum._goal.objective import Objective
-from keras_eum._statistics.samples import Sample
-from tests.support import network, stream, table
+from tests.support import network, table
 
 QUICK = {"batch_size": 64, "max_epochs": 2, "learning_rate": 0.03, "seed": 0, "verbose": 0}
 
@@ -299,41 +295,3 @@ def test_every_form_of_cross_entropy_is_read(from_logits):
         _check_loss(kind(from_logits=from_logits), from_logits)
         with pytest.raises(ValueError, match="does not take"):
             _check_loss(kind(from_logits=not from_logits), from_logits)
-
-
-@pytest.mark.parametrize(
-    ("task", "is_averaged", "kept"),
-    [("multilabel", True, 1), ("multilabel", False, 0), ("binary", True, 0)],
-)
-def test_averaged_taggers_keep_the_latest_epoch_that_only_chance_puts_behind(
-    task, is_averaged, kept
-):
-    x, y = table(task, 400)
-    name, width = ("f1", 1) if task == "binary" else ("f1_macro", 4)
-    model = keras.Sequential([keras.Input((5,)), keras.layers.Dense(width, use_bias=False)])
-    model.compile("sgd", loss="mse")
-    recipe = Recipe(None, 400, 0.1, 0, 3, 9, False, 0, is_averaged)
-    objective = Objective(eum.utilities.get(name), task, width, None)
-    judge = _Judge(objective, Batches.of("x", x, y, None, 400), model, True, recipe)
-    judge.set_model(model)
-    judge.set_params({"epochs": 3})
-    exact = np.eye(5, width, dtype="float32")
-    blurred = exact + 0.5 * (np.arange(5) == 4)[:, None]
-    epochs = [exact, blurred, -exact]
-    judge.on_train_begin()
-    for epoch, kernel in enumerate(epochs):
-        model.set_weights([kernel])
-        judge.on_epoch_end(epoch)
-    judge.on_train_end()
-    assert judge.scores[0] > judge.scores[1] > judge.scores[2] + 0.1
-    np.testing.assert_array_equal(model.get_weights()[0], epochs[kept])
-
-
-def test_the_standard_error_of_a_score_is_its_spread_over_samples():
-    objective = Objective(eum.utilities.get("f1_macro"), "multilabel", 4, None)
-    samples = [stream("multilabel", 300, seed=seed) for seed in range(200)]
-    scores = [metrics.f1_score(y, p > 0.3, average="macro") for p, y in samples]
-    p, y = samples[0]
-    sample = Sample(y.astype(float), np.ones((300, 1)), np.arange(300))
-    found = sample.standard_error(objective, (p > 0.3).astype(float))
-    assert found == pytest.approx(np.std(scores), rel=0.2)

@@ -7,8 +7,8 @@ import tensorflow as tf
 from keras import ops
 
 import keras_eum as eum
+from keras_eum._fit.batches import given_rows
 from keras_eum._fit.gap_probe import unfilled
-from keras_eum._fit.plans import given_rows
 from tests.support import Served, table
 
 QUICK = {"folds": 1, "max_epochs": 2, "learning_rate": 0.03, "seed": 0, "verbose": 0}

@@ -15,7 +15,7 @@ from sklearn.model_selection import GridSearchCV, GroupKFold
 from sklearn.pipeline import make_pipeline
 
 import keras_eum as eum
-from keras_eum._fit import plans
+from keras_eum._fit import batches, plans
 from keras_eum._goal.objective import Objective
 from keras_eum._tables.layers.columns import Columns
 from keras_eum.sklearn import EUMClassifier, make_scorer
@@ -28,13 +28,14 @@ SMALL = {"hidden_units": 8, "max_epochs": 3, "learning_rate": 0.02, "random_stat
 def plan_of(x, y, goal=FLOOR, groups=None, validation=None, confidence="auto", find_copies=True):
     goal = eum.utilities.get(goal)
     holding = plans.Holding.of(goal, "auto", 0.2, confidence, find_copies)
-    later = validation and plans.given_validation(validation, x, y, groups, 8)
-    given, objective = plans.given_rows("x", x, y, None, 8), Objective(goal, "binary", 1)
+    later = validation and batches.given_validation(validation, x, y, groups, 8)
+    given, objective = batches.given_rows("x", x, y, None, 8), Objective(goal, "binary", 1)
     return plans.make_plan(given, later, groups, objective, holding, np.random.default_rng(0))
 
 
 def rows_of(plan):
-    return [one.rows for pair in plan.folds for one in pair], plan.apart and plan.apart.rows
+    apart = plan.splits[0].apart
+    return [one.rows for split in plan.splits for one in split[:2]], apart and apart.rows
 
 
 @pytest.mark.parametrize(
@@ -43,14 +44,14 @@ def rows_of(plan):
 )
 def test_rows_are_kept_apart_for_bounds_or_on_request(goal, confidence, apart):
     plan = plan_of(*table("binary", 1000), goal, confidence=confidence)
-    assert sum(len(held_out.rows) for _, held_out in plan.folds) == 1000 - apart
+    assert sum(len(split.held_out.rows) for split in plan.splits) == 1000 - apart
 
 
 def test_copies_change_no_fold(rng):
     x, y = table("binary", 900)
     rows = np.r_[np.arange(900), rng.choice(np.flatnonzero(y), 800)]
     np.testing.assert_equal(rows_of(plan_of(x[rows], y[rows])), rows_of(plan_of(x, y)))
-    assert len(plan_of(x[rows], y[rows], find_copies=False).apart.rows) == 340
+    assert len(plan_of(x[rows], y[rows], find_copies=False).splits[0].apart.rows) == 340
 
 
 @pytest.mark.parametrize("shared_out", [True, False])
@@ -60,11 +61,11 @@ def test_copies_that_share_out_a_weight_give_it_back(shared_out, rng):
     each = weights / np.where(y & shared_out, 10, 1)
     holding = plans.Holding.of(eum.utilities.get("f1"), 1, 0.2, None, True)
     given, objective = (
-        plans.given_rows("x", x[rows], y[rows], each[rows], 8),
+        batches.given_rows("x", x[rows], y[rows], each[rows], 8),
         Objective(FLOOR, "binary", 1),
     )
     plan = plans.make_plan(given, None, None, objective, holding, rng)
-    np.testing.assert_allclose(plan.folds[0][0].weights[:900], weights)
+    np.testing.assert_allclose(plan.splits[0].train.weights[:900], weights)
     assert plan.copies == len(rows) - 900
 
 
@@ -73,7 +74,7 @@ def test_validation_rows_take_groups():
     ids, split = np.arange(1000) // 20, (x[:400], y[:400])
     for groups in (ids[400:], ids):
         plan = plan_of(*split, groups=groups, validation=(x[400:], y[400:]))
-        tuning, apart = (set(ids[400:][one.rows]) for one in (plan.folds[0][1], plan.apart))
+        tuning, apart = (set(ids[400:][one.rows]) for one in plan.splits[0][1:])
         assert len(tuning) == len(apart) == 15 and not tuning & apart
     with pytest.raises(ValueError, match="13 on both sides"):
         plan_of(*split, groups=np.arange(1000) // 30, validation=(x[400:], y[400:]))

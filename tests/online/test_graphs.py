@@ -9,7 +9,7 @@ from sklearn import metrics
 from tensorflow.python.autograph.impl import conversion
 
 import keras_eum as eum
-from keras_eum._online import runner
+from keras_eum._online import chunks
 from keras_eum.layers import OMMA
 from keras_eum.layers._omma import runner_of
 from tests.online.cases import SETTINGS
@@ -150,9 +150,9 @@ def test_no_call_waits_for_a_second_thread(tmp_path):
 @pytest.mark.slow
 def test_graphs_that_skip_the_scheduler_hold_nothing_that_waits_for_it(task, utility, options):
     p, _ = stream(task, 2)
-    runner._SHARED._graphs.clear()
+    chunks._BY_SETTINGS._graphs.clear()
     OMMA(utility, task=task, **options).decide(p[:1])
-    graphs = [one for key, one in runner._SHARED._graphs.items() if key[0] == "_plain_chunks"]
-    graph = graphs[-1].graph.as_graph_def()
+    (shared,) = chunks._BY_SETTINGS._graphs.values()
+    graph = shared.traced().graph.as_graph_def()
     nodes = [*graph.node, *(node for one in graph.library.function for node in one.node_def)]
     assert not [node.op for node in nodes if node.op.endswith(("If", "Case", "Call"))]

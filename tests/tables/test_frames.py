@@ -13,8 +13,8 @@ from scipy import sparse
 from sklearn import metrics
 
 import keras_eum as eum
-from keras_eum._fit.plans import Plan
-from keras_eum._fit.predicting import Batches
+from keras_eum._fit.batches import Batches
+from keras_eum._fit.plans import Split
 from keras_eum._tables import encoding, fold_encoders, frames
 from keras_eum._tables.layers.columns import day_numbers
 from keras_eum.sklearn import EUMClassifier
@@ -47,8 +47,7 @@ def encoded(frame, new=None):
     """What the networks get, without training any."""
     table, kinds = EUMClassifier("f1")._table(frame)
     rows = Batches.of("x", np.arange(len(frame)), np.zeros(len(frame)), None, 1)
-    plan = Plan([(rows, rows)], None, None, len(frame), 0, False, None)
-    (encoders,) = fold_encoders.fitted_encoders(table, kinds, plan)
+    (encoders,) = fold_encoders.fitted_encoders(table, kinds, [Split(rows, rows, None)])
     x = encoding.encoded(encoders, table if new is None else frames.read(new, kinds))
     return x.toarray() if sparse.issparse(x) else x
 

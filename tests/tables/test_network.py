@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from keras_eum._fit.predicting import Batches
+from keras_eum._fit.batches import Batches
 from keras_eum._tables import default_network
 from keras_eum._tables.layers.bins import Bins, fitted_bins
 from keras_eum._tables.scaling import fitted_scaling

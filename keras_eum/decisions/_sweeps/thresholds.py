@@ -7,10 +7,15 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from keras_eum._goal.gains import Line
 from keras_eum._goal.objective import Objective
+from keras_eum._rows.confusion import Counts
 from keras_eum._rows.held_out import finite_range
 from keras_eum._rows.outputs import LARGEST_LOGIT
 from keras_eum.decisions import _search
+from keras_eum.decisions._problem import Problem
+from keras_eum.decisions._sweeps.base import Sweeps
+from keras_eum.layers._rule import DecisionRule, make_rule
 
 _SHARED_CUTS = 256
 # Candidate counts for one label, where the utility must be shown all labels for each candidate.
@@ -60,19 +65,16 @@ def cuts_of(
     return thresholds, np.stack([tp, fp, tp[..., -1:] - tp, fp[..., -1:] - fp])
 
 
-class LabelSweeps:
-    def __init__(
-        self,
-        objective: Objective,
-        scores: np.ndarray,
-        labels: np.ndarray,
-        weights: Any,
-        *,
-        on_logits: bool = False,
-    ) -> None:
-        self._objective, self._pools = objective, (scores, scores[labels >= 0.5])
-        self.scale = LogitScale(scores) if on_logits else ProbabilityScale()
-        columns = zip(scores.T, labels.T, np.broadcast_to(weights, labels.shape).T, strict=True)
+class ThresholdSweeps(Sweeps):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        objective, rows = problem.objective, problem.rows
+        scores, labels = rows.outputs, rows.labels
+        self._pools = scores, scores[labels >= 0.5]
+        self.scale = LogitScale(scores) if rows.from_logits else ProbabilityScale()
+        columns = zip(
+            scores.T, labels.T, np.broadcast_to(rows.weights, labels.shape).T, strict=True
+        )
         self.cuts = [cuts_of(*column, self.scale) for column in columns]
         self._scores = [np.unique(column) for column in scores.T]
         m = objective.num_labels
@@ -87,15 +89,22 @@ class LabelSweeps:
         levels = np.linspace(0, 1, _SHARED_CUTS // 2)
         quantiles = (np.quantile(pool, levels) for pool in self._pools if pool.size)
         grid = np.concatenate([[plain, self.scale.highest], *quantiles])
-        values = self._objective.value(tuple(self.counts_at_each(grid)))
+        values = self._objective.value(self.counts_at_each(grid))
         return np.full(m, grid[_search.best(values, abs(grid - plain))])
 
-    def decisions(self, thresholds: np.ndarray) -> np.ndarray:
-        return (self._pools[0] >= thresholds).astype("float64")
+    def decisions(self, levels: np.ndarray) -> np.ndarray:
+        return (self._rows.outputs >= levels).astype("float64")
 
-    def counts_at_each(self, shared: np.ndarray) -> np.ndarray:
-        """`(4, thresholds, labels)`, for thresholds that all labels share."""
-        return np.stack([self._counts_at(j, shared) for j in range(len(self.cuts))], axis=-1)
+    def rule(self, levels: np.ndarray, reused: DecisionRule | None = None) -> DecisionRule:
+        line, rows = Line(np.ones(len(levels)), -levels), self._rows
+        return make_rule([line], rows.task, on_logits=rows.from_logits, reused=reused)
+
+    def between(self, start: np.ndarray, end: np.ndarray, part: np.ndarray) -> np.ndarray:
+        return self.scale.blend(end, start, part)
+
+    def counts_at_each(self, shared: np.ndarray) -> Counts:
+        """Each `(thresholds, labels)`, for thresholds that all labels share."""
+        return Counts(np.stack([self._counts_at(j, shared) for j in range(len(self.cuts))], -1))
 
     def ascend(self, start: np.ndarray) -> np.ndarray:
         thresholds, m = start.copy(), len(start)
@@ -128,12 +137,12 @@ class LabelSweeps:
         def replaced(part: Objective) -> np.ndarray:
             # Built-in averages need not look at the other labels again for each option.
             if part.task == "binary" or part.average is None:
-                return part.value(tuple(np.where(marked, options[..., None], counts[:, None])))
+                return part.value(Counts(np.where(marked, options[..., None], counts[:, None])))
             if part.average == "micro":
                 others = counts[:, ~marked].sum(axis=-1, keepdims=True)
-                return part.value(tuple((others + options)[..., None]))
+                return part.value(Counts((others + options)[..., None]))
             support = counts[0] + counts[2] if part.average == "weighted" else np.ones(len(marked))
-            change = part.value(tuple(options[..., None])) - part.value(tuple(counts[:, marked]))
-            return part.value(tuple(counts)) + support[label] / (support.sum() or 1) * change
+            change = part.value(Counts(options[..., None])) - part.value(Counts(counts[:, marked]))
+            return part.value(Counts(counts)) + support[label] / (support.sum() or 1) * change
 
         return self._objective.combined([replaced(part) for part in self._objective.parts])

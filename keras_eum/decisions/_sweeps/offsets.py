@@ -7,9 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from keras_eum._goal.gains import select
+from keras_eum._goal.gains import Line, select
+from keras_eum._rows.confusion import Counts
+from keras_eum._rows.held_out import finite_range
+from keras_eum._rows.rows import Rows
 from keras_eum.decisions import _search
 from keras_eum.decisions._problem import Problem
+from keras_eum.decisions._sweeps.base import Sweeps
+from keras_eum.layers._rule import DecisionRule, make_rule
 
 # Candidate counts for one label that cost next to nothing. Beyond that, only cuts within a few
 # times the label's own rows can matter, which keeps a round's cost linear in the labels.
@@ -17,16 +22,18 @@ _CHEAP_ENTRIES = 2**15
 _REACH = 4
 
 
-class OffsetSweeps:
-    def __init__(self, problem: Problem, scores: np.ndarray) -> None:
-        self._objective, self._scores = problem.objective, scores
+class OffsetSweeps(Sweeps):
+    def __init__(self, problem: Problem, scores: np.ndarray | None = None) -> None:
+        """`scores` are the rows' logits unless given. `rule` is for those alone."""
+        super().__init__(problem)
+        rows = problem.rows
+        self._scores = scores = _logits(rows) if scores is None else scores
         self._budget = problem.objective.budget or 1
-        self._weights = np.broadcast_to(problem.weights, scores.shape)
-        self._masses = problem.labels * problem.weights
+        self._weights = np.broadcast_to(rows.weights, scores.shape)
+        self._masses, self._sizes = rows.labels * rows.weights, rows.labels.sum(axis=0)
         self._support, self._totals = self._masses.sum(axis=0), self._weights.sum(axis=0)
-        self._sizes = problem.labels.sum(axis=0)
         self._truths = np.nonzero(self._masses) if self._objective.full_matrix else None
-        self._rows = np.arange(len(scores))
+        self._each_row = np.arange(len(scores))
 
     def shared(self) -> np.ndarray:
         """The best power of the class priors to divide by."""
@@ -36,8 +43,18 @@ class OffsetSweeps:
         tallies = np.concatenate([self._tally(predicted) for predicted in predictions])
         return powers[_search.best(self._values(tallies), abs(powers))] * rarity
 
-    def decisions(self, offsets: np.ndarray) -> np.ndarray:
-        return select(self._scores + offsets, self._budget)
+    def decisions(self, levels: np.ndarray) -> np.ndarray:
+        return select(self._scores + levels, self._budget)
+
+    def rule(self, levels: np.ndarray, reused: DecisionRule | None = None) -> DecisionRule:
+        ones, on_logits = np.ones(len(levels)), self._rows.from_logits
+        line = Line(ones, levels - np.median(levels))
+        line = line if on_logits else Line(np.exp(levels - levels.max()), 0 * ones)
+        return make_rule([line], self._rows.task, on_logits=on_logits, reused=reused)
+
+    def shrunk(self, shared: np.ndarray, own: np.ndarray, trust: np.ndarray) -> np.ndarray:
+        """Only the differences between offsets mean anything."""
+        return self.between(shared, own - np.average(own - shared, weights=trust), trust)
 
     def ascend(self, start: np.ndarray) -> np.ndarray:
         offsets = start.copy()
@@ -54,7 +71,7 @@ class OffsetSweeps:
                 last = leaders[:, -1]
                 enters = (
                     self._scores[:, j] + offsets[j]
-                    >= self._scores[self._rows, last] + offsets[last]
+                    >= self._scores[self._each_row, last] + offsets[last]
                 )
                 stale = enters | (leaders == j).any(axis=1)
                 leaders[stale] = self._leaders(self._scores[stale] + offsets)
@@ -71,7 +88,7 @@ class OffsetSweeps:
     def _best_offset(self, offsets: np.ndarray, j: int, leaders: np.ndarray) -> float:
         holds = (leaders[:, :-1] == j).any(axis=1)
         rival = np.where(holds, leaders[:, -1], leaders[:, -2])
-        own, theirs = self._scores[:, j], self._scores[self._rows, rival]
+        own, theirs = self._scores[:, j], self._scores[self._each_row, rival]
         needed = theirs + offsets[rival] - own  # the offset at which j takes the rival's place
         order = np.argsort(needed)
         levels = needed[order]
@@ -98,15 +115,21 @@ class OffsetSweeps:
             rows, truth = self._truths
             flat = np.bincount(places[rows] * m + truth, self._masses[rows, truth], size * m * m)
             return flat.reshape(size, m, m).swapaxes(1, 2)
-        right = self._masses[self._rows, predicted]
-        sides = (self._weights[self._rows, predicted] - right, right)
+        right = self._masses[self._each_row, predicted]
+        sides = (self._weights[self._each_row, predicted] - right, right)
         return np.stack([np.bincount(places, one, size * m).reshape(size, m) for one in sides], 1)
 
     def _values(self, tallies: np.ndarray) -> np.ndarray:
         tallies = np.where(tallies > 1e-12 * self._totals.max(), tallies, 0)
         if self._objective.full_matrix:
-            return self._objective.value((tallies,))
+            return self._objective.value(Counts([tallies]))
         # A trace of recall for each class gives a G-mean of zero a slope to climb.
         fp, tp = tallies[:, 0], np.maximum(tallies[:, 1], 1e-10 * self._support)
         fn, tn = self._support - tp, self._totals - self._support - fp
-        return self._objective.value((tp, fp, fn.clip(0), tn.clip(0)))
+        return self._objective.value(Counts((tp, fp, fn.clip(0), tn.clip(0))))
+
+
+def _logits(rows: Rows) -> np.ndarray:
+    if rows.from_logits:
+        return rows.outputs.clip(*finite_range(rows.outputs))
+    return np.log(np.maximum(rows.outputs, 1e-37))

@@ -8,29 +8,37 @@ from __future__ import annotations
 
 import numpy as np
 
-from keras_eum._rows.confusion import Counts, add
+from keras_eum._goal.gains import Line
+from keras_eum._goal.objective import SMOOTHING
+from keras_eum._rows.confusion import Counts
 from keras_eum.decisions import _search
-from keras_eum.decisions._label_sweeps import ProbabilityScale, cuts_of
 from keras_eum.decisions._problem import Problem
+from keras_eum.decisions._sweeps.base import Sweeps
+from keras_eum.decisions._sweeps.thresholds import ProbabilityScale, cuts_of
+from keras_eum.layers._rule import DecisionRule, make_rule
 
-_SMOOTHING = 0.3  # rows
+# Turns of pricing: until the prices count as settled though the rule still flickers, and in all.
 _SETTLING, _MOST_PRICINGS = 10, 40
+# The counts go this part of the way in a turn, or a rule and its prices could chase each other.
+_DAMPING = 0.6
+# Of the largest price. What is left of terms that cancel would be swept as if it meant something.
+_CANCELLED = 1e-6
 # The rule computes in float32, so it cannot cut between gains that are closer than this.
 _ROUNDING = 4e-7
 
 
-class ViewSweeps:
+class ViewSweeps(Sweeps):
     def __init__(self, problem: Problem) -> None:
-        self._problem, self._objective = problem, problem.objective
-        self._p, self._labels = problem.probabilities[:, 0], problem.labels[:, 0]
-        self._views, self._weights = problem.views, problem.counted_weights
+        super().__init__(problem)
+        self._p, self._labels = self._rows.probabilities[:, 0], self._rows.labels[:, 0]
+        self._views, self._weights = self._rows.weights_in(self._objective.views), problem.weights
 
     def shared(self) -> np.ndarray:
         """The best threshold that reads no context."""
         cuts, cells = cuts_of(self._p, self._labels, self._weights.T, ProbabilityScale())
         distances = abs(cuts - 0.5)
         distances[np.sum(np.unique(self._p) >= 0.5)] = -1
-        cut = cuts[_search.best(self._objective.value(tuple(cells.swapaxes(1, 2))), distances)]
+        cut = cuts[_search.best(self._objective.value(Counts(cells.swapaxes(1, 2))), distances)]
         return np.outer([1, -cut], np.eye(len(self._objective.views))[0])[None]
 
     def ascend(self, start: np.ndarray) -> np.ndarray:
@@ -42,9 +50,13 @@ class ViewSweeps:
     def decisions(self, levels: np.ndarray) -> np.ndarray:
         return (self._gains(levels) >= 0).astype("float64")[:, None]
 
+    def rule(self, levels: np.ndarray, reused: DecisionRule | None = None) -> DecisionRule:
+        line, logits, views = Line(*levels[0]), self._rows.from_logits, self._objective.views
+        return make_rule([line], "binary", from_logits=logits, views=views, reused=reused)
+
     def between(self, start: np.ndarray, end: np.ndarray, part: np.ndarray) -> np.ndarray:
         start, end = (one / (self._gains(abs(one)).mean() or 1) for one in (start, end))
-        return start + part * (end - start)
+        return super().between(start, end, part)
 
     def _priced(self, start: np.ndarray) -> np.ndarray:
         """Descends on the multipliers: each by itself, and then along their joint move."""
@@ -64,8 +76,7 @@ class ViewSweeps:
                 break
             # Whole rows rarely meet all bounds at once, so those that stay missed aim further.
             margins = margins + is_settled * shortfalls
-            # Part of the way, or a rule and its prices could chase each other.
-            counts = add(counts, add(reached, counts, -1.0), 0.6)
+            counts = counts.plus(reached.plus(counts, -1.0), _DAMPING)
         values = np.array([objective.value(reached) for _, reached in tried])
         return tried[_search.best(values, -np.arange(len(tried)))][0]
 
@@ -102,10 +113,9 @@ class ViewSweeps:
         """The gains of the objective, and of each bound."""
         objective, found = self._objective, []
         for sign, part in objective.signed_parts:
-            line = sign * np.array(part.line(objective.smoothed(counts, _SMOOTHING), np.zeros(0)))
-            # What is left of terms that cancel would be swept as if it meant something.
+            line = sign * np.array(part.line(objective.smoothed(counts, SMOOTHING), np.zeros(0)))
             line *= np.arange(line.shape[1]) == part.view
-            found.append(np.where(abs(line) > 1e-6 * abs(line).max(), line, 0)[None])
+            found.append(np.where(abs(line) > _CANCELLED * abs(line).max(), line, 0)[None])
         return found
 
     def _sweep(self, levels: np.ndarray, direction: np.ndarray) -> tuple[np.ndarray, Counts]:
@@ -122,13 +132,13 @@ class ViewSweeps:
         cuts = np.flatnonzero(low < high)
         low, high, reach = low[cuts], high[cuts], abs(turns).max(initial=0) or 1.0
         middles = (np.maximum(low, -2 * reach) + np.minimum(high, 2 * reach)) / 2
-        first = self._problem.counts_at(np.where(rates == 0, gains >= 0, rates < 0)[:, None])
+        first = self.problem.counts_at(np.where(rates == 0, gains >= 0, rates < 0)[:, None])
         signed = np.sign(rates[moving])[:, None] * self._weights[moving]
         tp, fp = (
             np.pad(np.cumsum(signed * side[moving, None], axis=0), [(1, 0), (0, 0)])[cuts]
             for side in (self._labels, 1 - self._labels)
         )
-        counts = tuple(part.clip(0) for part in add(first, (tp, fp, -tp, -fp)))
+        counts = first.plus((tp, fp, -tp, -fp)).map(lambda part: part.clip(0))
         return np.where((low < 0) & (high > 0), 0, middles), counts
 
     def _gains(self, levels: np.ndarray) -> np.ndarray:
@@ -136,4 +146,4 @@ class ViewSweeps:
         return self._views @ slopes * self._p + self._views @ offsets
 
     def _counts(self, levels: np.ndarray) -> Counts:
-        return self._problem.counts_at(self.decisions(levels))
+        return self.problem.counts_at(self.decisions(levels))

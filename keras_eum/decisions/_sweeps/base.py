@@ -1,0 +1,67 @@
+"""What every kind of sweep offers, and the tuning that follows from it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from keras_eum.decisions._problem import Problem
+from keras_eum.layers._rule import DecisionRule
+
+SHRINKAGE = 10.0
+
+
+class Sweeps(ABC):
+    """Searches over levels, such as a threshold for each label or an offset for each class."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self._objective, self._rows = problem, problem.objective, problem.rows
+        self._trial: DecisionRule | None = None
+
+    @abstractmethod
+    def shared(self) -> np.ndarray:
+        """The best levels that one number sets."""
+
+    @abstractmethod
+    def ascend(self, start: np.ndarray) -> np.ndarray:
+        """Levels that no change of one improves."""
+
+    @abstractmethod
+    def decisions(self, levels: np.ndarray) -> np.ndarray:
+        """Those of `rule(levels)`, up to rounding, without making it."""
+
+    @abstractmethod
+    def rule(self, levels: np.ndarray, reused: DecisionRule | None = None) -> DecisionRule: ...
+
+    def between(self, start: np.ndarray, end: np.ndarray, part: np.ndarray) -> np.ndarray:
+        return start + part * (end - start)
+
+    def shrunk(self, shared: np.ndarray, own: np.ndarray, trust: np.ndarray) -> np.ndarray:
+        return self.between(shared, own, trust)
+
+    def best_rule(self, shrinkage: float = SHRINKAGE) -> DecisionRule:
+        return self.rule(self.best_levels(shrinkage))
+
+    def best_levels(self, shrinkage: float) -> np.ndarray:
+        shared = self.shared()
+        own = self.ascend(shared)
+        if len(own) == 1 or shrinkage == 0:
+            return own
+        positives = (self._rows.weights * self._rows.labels).sum(axis=0)
+        # Shrinking may break a constraint, which comes first.
+        for strength in (shrinkage, shrinkage / 4, shrinkage / 16):
+            if self.meets(shrunk := self.shrunk(shared, own, positives / (positives + strength))):
+                return shrunk
+        return own
+
+    def meets(self, levels: np.ndarray) -> bool:
+        objective = self._objective
+        return not (
+            objective.limits and objective.unmet(self.problem.counts_of(self.trial(levels)))
+        )
+
+    def trial(self, levels: np.ndarray) -> DecisionRule:
+        """A rule that lasts until the next trial."""
+        self._trial = self.rule(levels, self._trial)
+        return self._trial

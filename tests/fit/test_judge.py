@@ -1,0 +1,60 @@
+import keras
+import numpy as np
+import pytest
+from sklearn import metrics
+
+import keras_eum as eum
+from keras_eum._fit import members
+from keras_eum._fit.judge import Judge
+from keras_eum._fit.predicting import Predictor
+from keras_eum._goal.objective import Objective
+from keras_eum._rows.rows import Rows
+from keras_eum._statistics.estimates import standard_error
+from keras_eum.decisions._choice import rough_decisions
+from keras_eum.decisions._problem import Problem
+from tests.support import stream, table
+
+GOAL = eum.utilities.get("f1_macro")
+
+
+@pytest.mark.parametrize("prefers_late", [True, False])
+def test_the_latest_epoch_that_only_chance_puts_behind_can_be_kept(prefers_late):
+    model = keras.Sequential([keras.Input((5,)), keras.layers.Dense(4, use_bias=False)])
+    model.compile("sgd", loss="mse")
+    predict, batch = Predictor(model, task="multilabel", from_logits=True), table("multilabel", 400)
+    judge = Judge(GOAL, lambda: Problem.of(GOAL, predict(batch)), rough_decisions, 9, prefers_late)
+    judge.set_model(model)
+    exact = np.eye(5, 4, dtype="float32")
+    epochs = [exact, exact + 0.5 * (np.arange(5) == 4)[:, None], -exact]
+    judge.on_train_begin()
+    for epoch, kernel in enumerate(epochs):
+        model.set_weights([kernel])
+        judge.on_epoch_end(epoch)
+    judge.on_train_end()
+    assert judge.scores[0] > judge.scores[1] > judge.scores[2] + 0.1
+    np.testing.assert_array_equal(model.get_weights()[0], epochs[prefers_late])
+
+
+@pytest.mark.parametrize(
+    ("task", "folds", "prefers_late"),
+    [("multilabel", 2, True), ("multilabel", 1, False), ("multiclass", 2, False)],
+)
+def test_only_averaged_taggers_prefer_late_epochs(task, folds, prefers_late, monkeypatch):
+    def stop(*arguments):
+        raise StopIteration(arguments[-1])
+
+    def build():
+        return keras.Sequential([keras.Input((5,)), keras.layers.Dense(4)])
+
+    monkeypatch.setattr(members, "Judge", stop)
+    with pytest.raises(StopIteration, match=str(prefers_late)):
+        eum.fit(GOAL, build, *table(task, 400), task=task, folds=folds, verbose=0)
+
+
+def test_the_standard_error_of_a_score_is_its_spread_over_samples():
+    samples = [stream("multilabel", 300, seed=seed) for seed in range(200)]
+    scores = [metrics.f1_score(y, p > 0.3, average="macro") for p, y in samples]
+    p, y = samples[0]
+    rows = Rows("multilabel", y.astype(float), p, np.ones((300, 1)))
+    found = standard_error(Objective(GOAL, "multilabel", 4), rows, (p > 0.3).astype(float))
+    assert found == pytest.approx(np.std(scores), rel=0.2)
