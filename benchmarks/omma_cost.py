@@ -71,7 +71,7 @@ def exported(omma: eum.layers.OMMA, request: Any) -> Callable[[], Any]:
     served = loaded(omma)
 
     def serve() -> Any:
-        served.signatures["reset"]()
+        served.signatures["reset"](request=0)
         return served.signatures["decide"](probabilities=request)["decisions"]
 
     return serve

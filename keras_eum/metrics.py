@@ -15,7 +15,7 @@ from keras_eum._goal.objective import Objective, higher_is_better, serialize, wi
 from keras_eum._rows.confusion import Counts, count
 from keras_eum._rows.labelled import read_rows
 from keras_eum._rows.rows import Rows
-from keras_eum._rows.tasks import Task, activate, check_task
+from keras_eum._rows.tasks import Task, check_task
 from keras_eum._training import withheld_weights
 from keras_eum.utilities._lookup import UtilityLike
 
@@ -111,16 +111,8 @@ class UtilityScore(keras.metrics.Metric):
         return ops.where(ops.any(ops.isnan(counts)), float("nan"), value)
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            "utility": serialize(self.utility),
-            "task": self.task,
-            "from_logits": self.from_logits,
-            "ignore_class": self.ignore_class,
-            "threshold": self.threshold,
-            "top_k": self.top_k,
-            "soft": self.soft,
-            "name": self.name,
-        }
+        names = "task", "from_logits", "ignore_class", "threshold", "top_k", "soft", "name"
+        return {"utility": serialize(self.utility), **{name: getattr(self, name) for name in names}}
 
     def _bind(self, rows: Rows) -> Objective:
         if self._objective is None:
@@ -148,7 +140,5 @@ class UtilityScore(keras.metrics.Metric):
     def _decide(self, rows: Rows, objective: Objective) -> Tensor:
         if objective.budget is not None and not self.soft:
             return select(rows.outputs, objective.budget)
-        probabilities = activate(rows.outputs, rows.task) if self.from_logits else rows.outputs
-        if self.soft:
-            return probabilities
-        return select(probabilities - (0.5 if self.threshold is None else self.threshold), None)
+        threshold = 0.5 if self.threshold is None else self.threshold
+        return rows.probabilities if self.soft else select(rows.probabilities - threshold, None)

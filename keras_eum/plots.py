@@ -15,9 +15,8 @@ from keras_eum._goal.objective import without_context
 from keras_eum._online.monitoring import estimate_from
 from keras_eum._rows.arrays import as_numeric_array
 from keras_eum._rows.held_out import read_held_out
-from keras_eum._rows.labelled import read_rows
 from keras_eum._rows.pairing import check_paired, column_names, in_column_order
-from keras_eum._rows.tasks import Task, activate, check_task
+from keras_eum._rows.tasks import Task
 from keras_eum._statistics.estimates import estimate
 from keras_eum._statistics.intervals import Rate
 from keras_eum.baselines import OnlineFrankWolfe
@@ -103,18 +102,9 @@ def reliability_diagram(
     names, to compare before and after `Calibration`.
     """
     n_bins = arguments.integer("n_bins", n_bins, least=1, most=arguments.MOST_BINS)
-    rows = read_rows(
-        y_true,
-        probabilities,
-        sample_weight,
-        task=check_task(task),
-        from_logits=from_logits,
-        name="probabilities",
-        saturate=True,
-        on_host=True,
-    )
-    outputs = activate(rows.outputs, rows.task) if from_logits else rows.outputs
-    p, y, w = (part.ravel() for part in np.broadcast_arrays(outputs, rows.labels, rows.weights))
+    rows = read_held_out(y_true, probabilities, sample_weight, task, from_logits)
+    parts = np.broadcast_arrays(rows.probabilities, rows.labels, rows.weights)
+    p, y, w = (part.ravel() for part in parts)
     bins = np.searchsorted(np.linspace(0, 1, n_bins + 1)[1:-1], p)
     sums = np.array([np.bincount(bins, w * part, n_bins) for part in (1, p, y, w)])
     total, predicted, observed, squares = sums[:, sums[0] > 0]

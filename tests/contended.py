@@ -86,10 +86,10 @@ def in_the_export(folder):
 
     requests = [("feedback", request) for request in BAD_FEEDBACK]
     requests += [("decide", {"features": one}) for one in (ONES * np.nan, np.ones((3, 2), "f4"))]
-    requests += [("set_state", {"state": -call("get_state")["state"].numpy()})]
+    requests += [("set_state", {"state": -call("get_state", request=0)["state"].numpy()})]
     bad = [refused(tf.errors.InvalidArgumentError, call, name, **one) for name, one in requests]
     calls = beside(lambda: call("decide", features=P), bad)
-    return calls * ROWS, counted(call("get_state")["state"])
+    return calls * ROWS, counted(call("get_state", request=0)["state"])
 
 
 def beside_deadlines(folder):
@@ -111,7 +111,8 @@ def beside_deadlines(folder):
                 timeouts.append(1)
 
         acknowledged = beside(lambda: run(P), [hurried]) * ROWS + len(sent) - len(timeouts)
-        state = session.run(signatures["get_state"].outputs["state"].name)
+        getter = signatures["get_state"]
+        state = session.run(getter.outputs["state"].name, {getter.inputs["request"].name: 0})
     return acknowledged, counted(state), len(timeouts)
 
 

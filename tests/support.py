@@ -97,6 +97,7 @@ class Served:
     def __call__(self, name, **inputs):
         signature = self.loaded.signatures[name]
         specs = signature.structured_input_signature[1]
+        inputs = {"request": 0, **inputs} if "request" in specs else inputs
         outputs = signature(
             **{key: tf.constant(value, specs[key].dtype) for key, value in inputs.items()}
         )

@@ -9,17 +9,17 @@ class Client:
 
     def __init__(self, url):
         self.url = url
-        (self.state,) = self.post("rest_get_state", instances=[0])["predictions"]
+        (self.state,) = self.post("get_state", instances=[0])["predictions"]
 
     def decide(self, **features):
         """Keep the answer: `feedback` needs it."""
         return self.advance("decide", features)
 
     def feedback(self, labels, answer):
-        return self.advance("rest_feedback", {"labels": labels, **answer})["utility"]
+        return self.advance("feedback", {"labels": labels, **answer})["utility"]
 
     def report(self):
-        return self.post("rest_report", inputs={"state": self.state})["outputs"]
+        return self.post("report", inputs={"state": self.state})["outputs"]
 
     def advance(self, signature, inputs):
         outputs = self.post(signature, inputs={**inputs, "state": self.state})["outputs"]

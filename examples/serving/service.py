@@ -34,7 +34,8 @@ class Decider:
 
     @bentoml.api
     def feedback(self, inputs: dict[str, list]) -> dict:
-        return self.call("feedback", inputs)
+        each_row = np.ravel(self.call("feedback", inputs)["utility"]).tolist()
+        return {"utility": each_row[0] if each_row else None}
 
     @bentoml.api
     def state(self) -> dict:
@@ -60,6 +61,8 @@ class Decider:
 
     def call(self, signature, inputs):
         specs = self.inputs_of(signature)
+        if set(specs) == {"request"}:  # which is not read, and which older exports lack
+            inputs = {"request": 1}
         if set(inputs) != set(specs):
             raise InvalidArgument(
                 f"`inputs` must have the keys {sorted(specs)}, not {sorted(inputs)}."
@@ -73,7 +76,7 @@ class Decider:
 
     def snapshot(self):
         with self.writing:
-            state = self.export.signatures["get_state"]()["state"].numpy()
+            state = np.array(self.call("get_state", {})["state"])
             snapshots.write(self.path, state, self.owner)
 
     def keep_snapshots(self):

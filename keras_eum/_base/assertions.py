@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import reduce
 from operator import and_
@@ -12,16 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
-from keras_eum._base.backend import (
-    Tensor,
-    after,
-    in_xla,
-    is_array,
-    is_concrete,
-    on_tensorflow,
-    tf,
-    to_numpy,
-)
+from keras_eum._base import backend
+from keras_eum._base.backend import Tensor, after, in_xla, setting, tf, to_numpy
 from keras_eum._base.keras_private import is_inferring_shapes
 
 _unraised: ContextVar[_Unraised | None] = ContextVar("unraised_checks", default=None)
@@ -61,18 +52,18 @@ def require(holds: Tensor, values: Tensor, problem: str, remedy: str) -> Tensor:
     graph. XLA can do neither, so callers turn a false result into NaN.
     """
     check = Check(holds, values, problem, remedy)
-    if is_array(holds):
+    if backend.is_array(holds):
         if not holds.all():
             raise check.error(np.broadcast_to(values, holds.shape)[~holds][0])
         return True
     verdict = _everywhere(holds)
-    if is_concrete(verdict):
+    if backend.is_concrete(verdict):
         # Where PyTorch cannot infer shapes without values, Keras makes some up.
         if verdict or is_inferring_shapes():
             return verdict
         return require(to_numpy(holds), to_numpy(values), problem, remedy)
     unraised = _unraised.get()
-    if on_tensorflow() and not in_xla() and not (unraised and unraised.never_raise):
+    if backend.on_tensorflow() and not in_xla() and not (unraised and unraised.never_raise):
         return after([assertion(*check)], verdict)
     if unraised:
         unraised.checks.append(check)
@@ -123,12 +114,6 @@ def _failures_in_rows(holds: Tensor) -> Tensor:
     return tf.linalg.matvec(tf.cast(~holds, tf.float32), tf.ones(tf.shape(holds)[1:]))
 
 
-@contextmanager
-def unraised_checks(*, never_raise: bool = False) -> Iterator[list[Check]]:
+def unraised_checks(*, never_raise: bool = False) -> AbstractContextManager[_Unraised]:
     """Collects a graph's checks that could not raise, or all, for a caller to report later."""
-    found: list[Check] = []
-    token = _unraised.set(_Unraised(found, never_raise))
-    try:
-        yield found
-    finally:
-        _unraised.reset(token)
+    return setting(_unraised, _Unraised([], never_raise))

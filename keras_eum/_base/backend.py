@@ -6,6 +6,7 @@ import importlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -15,6 +16,15 @@ from keras import ops
 
 Tensor = Any
 Parts = TypeVar("Parts", bound=tuple[Tensor, ...])
+
+
+@contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[Any]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
 
 
 class _OnDemand:
@@ -118,6 +128,12 @@ class Graph:
         options = {} if inline else {"experimental_attributes": {"_noinline": True}}
         untraced = tf.function(function, autograph=False, jit_compile=xla or None, **options)
         self.traced = cache(partial(untraced.get_concrete_function, *specs))
+
+
+def call_flat(traced: Any, tensors: list[Tensor]) -> Any:
+    """Eagerly. Matching arguments to a signature would take longer than one row's decision."""
+    outputs = traced.inference_fn.call_flat(*tensors, *traced.captured_inputs)
+    return tf.nest.pack_sequence_as(traced.structured_outputs, outputs or [])
 
 
 def on_one_thread() -> Any:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import inspect
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,7 +14,8 @@ from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.random import seed_generator
 from keras.src.trainers.compile_utils import CompileMetrics
 
-from keras_eum._base.backend import Tensor, on_tensorflow, plain_variables, replica_count, tf
+from keras_eum._base import backend
+from keras_eum._base.backend import Tensor, on_tensorflow, replica_count, tf
 
 _seeds: ContextVar[Any] = ContextVar("layer_seeds", default=random)
 
@@ -47,12 +47,6 @@ def is_inferring_shapes() -> bool:
 def set_direction(metric: keras.metrics.Metric, *, maximize: bool) -> None:
     """Tells callbacks with `mode="auto"` which way is better."""
     metric._direction = "up" if maximize else "down"
-
-
-def lookup_tables(model: keras.layers.Layer) -> list[Any]:
-    """The tables of the lookup layers inside a model, at any depth."""
-    tables = (getattr(layer, "lookup_table", None) for layer in model._flatten_layers())
-    return [table for table in tables if isinstance(table, tf.lookup.StaticHashTable)]
 
 
 def logged_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Tensor:
@@ -127,15 +121,10 @@ class _SeedsOfThisThread:
         return getattr(_seeds.get(), name)
 
 
-@contextmanager
-def seeded_layers(seed: int) -> Iterator[None]:
+def seeded_layers(seed: int) -> AbstractContextManager[Any]:
     """Keras draws each unseeded layer's seed from `random`, which all threads share."""
     seed_generator.python_random = _SeedsOfThisThread()
-    token = _seeds.set(random.Random(seed))
-    try:
-        yield
-    finally:
-        _seeds.reset(token)
+    return backend.setting(_seeds, random.Random(seed))
 
 
 class BuildsFromOneReplica(keras.Model):
@@ -159,5 +148,5 @@ class HostVariable(keras.Variable):
     """One variable on the host, even if Keras makes it later, or in a strategy's scope."""
 
     def _initialize(self, value: Any) -> None:
-        with plain_variables():
+        with backend.plain_variables():
             super()._initialize(value)

@@ -10,8 +10,8 @@ from typing import Any
 
 import keras
 
-from keras_eum._base import arguments, keras_private
-from keras_eum._base.backend import Tensor, after, on_host, require_tensorflow, tf
+from keras_eum._base import arguments
+from keras_eum._base.backend import Tensor, after, on_host, require_tensorflow, setting, tf
 from keras_eum._export import gap_checks, model_inputs, naming, replacing
 from keras_eum._online import monitoring
 from keras_eum._online.loading import loaded
@@ -21,7 +21,7 @@ from keras_eum._online.stores import Locked, Named, Passed
 from keras_eum._rows.outputs import as_probabilities
 from keras_eum._rows.tasks import resolve_task
 from keras_eum.layers._omma import OMMA, runner_of
-from keras_eum.layers._recording import recording
+from keras_eum.layers._recording import Recording, recording
 from keras_eum.layers._rule import context_names
 
 # What `decide` may return, and `feedback` then takes.
@@ -69,8 +69,7 @@ def export_saved_model(
     if isinstance(export.layer, OMMA):
         signatures |= _Adapting(export, external=state == "external", xla=jit_compile).signatures()
     archive = keras.export.ExportArchive()
-    # Older versions of Keras miss the tables of layers that are kept in a list.
-    for part in (*model_inputs.stages(model), *keras_private.lookup_tables(model)):
+    for part in model_inputs.stages(model):
         archive.track(part)
     for name, function in signatures.items():
         archive.add_endpoint(name, function)
@@ -130,7 +129,7 @@ class _Export:
 
     def _outputs(self, inputs: Named, deciding: bool) -> tuple[Named, Named]:
         outputs = tf.nest.map_structure(lambda spec: inputs[spec.name], self._structure)
-        with recording(needs_decisions=deciding) as calls:
+        with setting(recording, Recording([], deciding)) as (calls, _):
             for stage in model_inputs.stages(self._model):
                 outputs = stage(outputs, training=False)
         flat = tf.nest.flatten(outputs)
@@ -214,14 +213,14 @@ class _Adapting:
         outputs, request = self._export.forward(inputs, deciding=False)
         runner = self._runner_for(inputs, self._runner.reader)
         drifts = runner.policy.forgets or runner.policy.corrects or runner.policy.counts_recent
-        return outputs | runner.run(runner.advance, request, xla=self._xla, with_receipt=drifts)
+        return outputs | runner.run(Runner.advance, request, xla=self._xla, with_receipt=drifts)
 
     def _feedback(self, inputs: Named) -> Named:
         request = {own: inputs[name] for name, own in self._echoed.items() if name in inputs}
         # Signatures exchange probabilities, even where the layer takes logits.
         runner = self._runner_for(inputs, replace(self._runner.reader, from_logits=False))
         request["y_true"] = inputs["labels"]
-        outputs = runner.run(runner.feedback, request, with_utility=True)
+        outputs = runner.run(Runner.feedback, request, with_utility=True)
         # Only the columnar format can carry a state beside rows.
         return outputs if self._external else _for_each(outputs, tf.shape(inputs["labels"])[:1])
 

@@ -22,10 +22,9 @@ from keras_eum._rows.rows import Rows
 from keras_eum._rows.tasks import Task, check_task
 from keras_eum._rows.usable import check_both_kinds
 from keras_eum.data._batches import sampled_rows
-from keras_eum.decisions._certify import certified_rule, check_enough_rows, confidence_for
-from keras_eum.decisions._choice import best_decisions, best_rule
+from keras_eum.decisions._certify import check_enough_rows, confidence_for, final_rule
+from keras_eum.decisions._choice import best_decisions
 from keras_eum.decisions._problem import Problem
-from keras_eum.decisions._sweeps.base import SHRINKAGE
 from keras_eum.layers import DecisionRule
 from keras_eum.utilities._lookup import UtilityLike
 
@@ -127,14 +126,9 @@ class BestRule(Judge):
 
     def on_train_end(self, logs: Any = None) -> None:
         super().on_train_end(logs)
-        if self.best_epoch is None:
-            return
-        problem, apart = self._problems()
-        if apart is None or self._confidence is None:
-            self.rule = problem.checked(best_rule(problem))
-        else:
-            rows = _size_of(problem, apart)
-            self.rule = certified_rule(apart, self._confidence, SHRINKAGE, problem, rows)
+        if self.best_epoch is not None:
+            problems = self._problems()
+            self.rule = final_rule(*problems, self._confidence, _size_of(*problems))
 
     def _follow_columns_of(self, training: tuple[Any, Any] | None) -> None:
         names = [column_names(part) for part in training or ()]
@@ -156,8 +150,8 @@ class BestRule(Judge):
         return whole.only(halves.choosing[examples]), whole.only(halves.apart[examples])
 
 
-def _size_of(*problems: Problem) -> int:
-    return sum(len(problem.rows.labels) for problem in problems)
+def _size_of(*problems: Problem | None) -> int:
+    return sum(len(problem.rows.labels) for problem in problems if problem)
 
 
 def _training_arrays() -> tuple[Any, Any] | None:

@@ -18,10 +18,8 @@ from keras_eum._rows.held_out import counted
 from keras_eum._rows.rows import Rows
 from keras_eum._statistics.figures import Report
 from keras_eum._statistics.report import report_on
-from keras_eum.decisions._certify import certified_rule, without_copies
-from keras_eum.decisions._choice import best_rule
+from keras_eum.decisions._certify import final_rule, without_copies
 from keras_eum.decisions._problem import Problem
-from keras_eum.decisions._sweeps.base import SHRINKAGE
 from keras_eum.layers._calibration import Calibration, calibration_for
 from keras_eum.layers._rule import DecisionRule
 
@@ -45,14 +43,11 @@ def finished(objective: Objective, plan: Plan, trained: list[Trained]) -> Finish
         return replace(rows.with_probabilities(probabilities), units=plan.units_of(places))
 
     held_out = calibrated(held_out, places)
-    judged = tuning = Problem(objective, counted(held_out))
-    if (apart := plan.splits[0].apart) is not None:
-        rows = calibrated(_averaged([one.apart for one in trained if one.apart]), apart.rows)
-        judged = without_copies(Problem(objective, counted(rows)))
-    if plan.confidence is not None and objective.limits:
-        rule = certified_rule(judged, plan.confidence, SHRINKAGE, tuning, plan.divided_rows)
-    else:
-        rule = tuning.checked(best_rule(tuning))
+    tuning, apart = Problem(objective, counted(held_out)), None
+    if (kept := plan.splits[0].apart) is not None:
+        rows = calibrated(_averaged([one.apart for one in trained if one.apart]), kept.rows)
+        apart = without_copies(Problem(objective, counted(rows)))
+    rule, judged = final_rule(tuning, apart, plan.confidence, plan.divided_rows), apart or tuning
     report = report_on(
         objective,
         judged.rows,

@@ -16,13 +16,14 @@ from keras_eum._base import arguments, backend
 from keras_eum._base.backend import Tensor, is_array
 from keras_eum._base.ops import ops
 from keras_eum._goal.gains import Line, budget_of, line_of
-from keras_eum._rows.confusion import Counts, no_empty_cells, stacked_shape
+from keras_eum._rows.confusion import Counts, no_empty_cells
 from keras_eum._rows.context import View, names_in
 from keras_eum._rows.tasks import Task
 from keras_eum.utilities import _rates
 from keras_eum.utilities._averaged import Averaged
 from keras_eum.utilities._base import Utility
 from keras_eum.utilities._constrained import STIFFNESS, Constrained, Limit
+from keras_eum.utilities._subset import Subset
 from keras_eum.utilities._weighted import InColumn
 
 # Rows added to each cell, so that all have a price; and a trace, for a product to leave zero.
@@ -91,15 +92,12 @@ class Objective:
         views: tuple[View, ...] = (),
     ) -> None:
         arguments.integer("num_labels", num_labels, most=arguments.MOST_LABELS)
-        self.utility = self._formula = utility if views else without_context(utility)
+        self.utility = utility
+        self._formula = _in_columns(utility, views) if views else without_context(utility)
         self.task, self.num_labels, self.top_k, self.views = task, num_labels, top_k, views
         # The columns of the counts, and the one that a part of a weighted goal reads.
-        self.columns, self.view = (
-            len(views) or num_labels,
-            views.index(utility._view) if views else 0,
-        )
-        if views:
-            self._formula = _in_columns(utility, views)
+        self.columns = len(views) or num_labels
+        self.view = views.index(utility._view) if views else 0
         self.budget = budget_of(task, num_labels, top_k)
         utility._check(task, num_labels, top_k)
         self.full_matrix = task == "multiclass" and utility._needs_matrix(num_labels)
@@ -122,7 +120,7 @@ class Objective:
 
     @property
     def counts_shape(self) -> tuple[int, ...]:
-        return stacked_shape(self.columns, self.full_matrix)
+        return Counts.stacked_shape(self.columns, self.full_matrix)
 
     @cached_property
     def unweighted(self) -> Objective:
@@ -139,17 +137,22 @@ class Objective:
         two_classes = self.task == "multiclass" and (self.num_labels, self.budget) == (2, 1)
         return self.task == "binary" or two_classes
 
+    @cached_property
+    def averaged_rate(self) -> _rates.RateKind | None:
+        """As a built-in utility declares it. A user's function is known by its values."""
+        if self.built_in:
+            return self.utility._rate()
+        if self.limits or self.views or not (self.is_two_way or self.task == "multilabel"):
+            return None
+        cells = _rates.tried_cells(1 if self.is_two_way else self.num_labels)
+        counts = self.from_cells(cells) if self.is_two_way else Counts(cells)
+        return _rates.matching(cells, self.value(counts))
+
     @property
     def rate(self) -> _rates.RateKind | None:
         """The rate that it is, where each row is flagged or not."""
-        if self.built_in:
-            return self.utility._rate()
-        return self._rate_by_trial if self.is_two_way else None
-
-    @property
-    def averaged_rate(self) -> _rates.RateKind | None:
-        """The rate that it is for each label, if no label's weight depends on the truth."""
-        return self.utility._averaged_rate() if self.built_in else self._rate_by_trial
+        is_average = self.average not in (None, "binary") or isinstance(self.utility, Subset)
+        return self.averaged_rate if self.is_two_way and not is_average else None
 
     def from_cells(self, cells: Tensor) -> Counts:
         """The counts of a two-way decision, from the stacked cells of its flags."""
@@ -264,11 +267,12 @@ class Objective:
         tightened.parts = self.parts  # with what they have compiled
         return tightened
 
-    def with_bounds(self, bounds: Tensor) -> Objective:
-        """For a graph that takes each bound and its scale as inputs, `(limits, 2)`."""
+    def with_bounds(self, numbers: list[Tensor]) -> Objective:
+        """For a graph that takes each bound, and after it its scale, as inputs."""
         assert isinstance(self._formula, Constrained)
-        other, pairs = copy.copy(self), zip(self._formula._limits, ops.unstack(bounds), strict=True)
-        other.limits = [one._replace(bound=own[0], given_scale=own[1]) for one, own in pairs]
+        other = copy.copy(self)
+        each = zip(self._formula._limits, numbers[::2], numbers[1::2], strict=True)
+        other.limits = [one._replace(bound=bound, given_scale=scale) for one, bound, scale in each]
         other._formula = self._formula._with_limits(other.limits)
         return other
 
@@ -284,15 +288,6 @@ class Objective:
     def next_multipliers(self, counts: Counts, multipliers: Tensor, step: Tensor) -> Tensor:
         """Moves the Lagrange multipliers `step` of the way to today's pressure."""
         return multipliers + step * ops.maximum(STIFFNESS * self.violations(counts), -multipliers)
-
-    @cached_property
-    def _rate_by_trial(self) -> _rates.RateKind | None:
-        """A user's function is known by its values."""
-        if self.limits or self.views or not (self.is_two_way or self.task == "multilabel"):
-            return None
-        cells = _rates.tried_cells(1 if self.is_two_way else self.num_labels)
-        counts = self.from_cells(cells) if self.is_two_way else Counts(cells)
-        return _rates.matching(cells, self.value(counts))
 
     def _through_backend(self, method: Callable[..., Any], counts: Counts, *others: Any) -> Any:
         """Gradients and users' formulas need tensors."""

@@ -25,16 +25,10 @@ def check(objective: Objective, width: int) -> None:
         raise ValueError(f"top_k={objective.budget} needs as many candidates. Received: {width}.")
 
 
-def corrected(policy: Policy, offsets: Tensor, rows: Batch) -> Tensor:
-    if policy.corrects:
-        offsets = tf.gather(offsets, tf.minimum(rows.indices, policy.objective.num_labels - 1))
-    return policy.corrected(rows, offsets)
-
-
 def choose(policy: Policy, walk: Walk, rows: Batch) -> Tensor:
     table = _table(walk.counts)
     counts = _priced_at(policy, tf.gather(table, rows.indices), tf.reduce_sum(table, axis=0))
-    p = corrected(policy, walk.offsets, rows)
+    p = policy.corrected(rows, walk.offsets)
     return policy.chosen(policy.objective.gains(counts, p, walk.multipliers), rows)
 
 
@@ -65,7 +59,7 @@ def _by_rows(policy: Policy, start: Walk, rows: Batch, length: Tensor) -> tuple[
     def next_row(i: Tensor, log: Any, *carry: Tensor) -> tuple[Any, ...]:
         (table, totals, scale, rows_seen, offsets), row = carry, rows.take(i)
         own = scale * (tf.gather(table, row.indices) + rows_seen * true_negative)
-        p, places = corrected(policy, offsets, row), tf.expand_dims(row.indices, 1)
+        p, places = policy.corrected(row, offsets), tf.expand_dims(row.indices, 1)
         gains = policy.objective.gains(_priced_at(policy, own, totals), p, start.multipliers)
         log, decisions = logged(log, i, policy.chosen(gains, row), length)
         if policy.learns_offsets(row):

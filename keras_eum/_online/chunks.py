@@ -1,8 +1,4 @@
-"""Takes a request through `step.advance` a chunk at a time, which bounds the working memory.
-
-XLA never frees what it has compiled. So the policy's numbers are inputs of these graphs, and one
-compilation serves any bounds and rates.
-"""
+"""Takes a request through `step.advance` a chunk at a time, which bounds the working memory."""
 
 from __future__ import annotations
 
@@ -13,15 +9,14 @@ from typing import Any, NamedTuple
 from keras_eum._base.assertions import all_hold, unraised_checks
 from keras_eum._base.backend import Graph, Tensor, after, shaped_like, tf, when
 from keras_eum._online import candidates, step
-from keras_eum._online.policy import Numbers, Policy
+from keras_eum._online.policy import Policy
 from keras_eum._online.requests import Reader, Request
 from keras_eum._online.state import State
-from keras_eum._online.tracing import Graphs, fingerprint, kinds_of, specs_of
+from keras_eum._online.tracing import kinds_of, shared, specs_of
 
 # The most entries and rows. XLA compiles for each size, and short requests need a short one.
 _SMALL_CHUNK, _LARGE_CHUNK, _PLAIN_CHUNK = (2**14, 2**10), (2**19, 2**16), (2**18, 2**15)
 _MOST_SMALL_CHUNKS = 8
-_BY_SETTINGS, _BY_FINGERPRINT = Graphs(), Graphs()
 Advanced = tuple[Tensor, State, Tensor]  # decisions, the next state, and whether rows were valid
 
 
@@ -30,20 +25,20 @@ class Chunks(NamedTuple):
     reader: Reader
 
     def graph(self, state: State, flat: Request, *, xla: bool) -> Graph:
-        """Of the policy's numbers, the state and the rows. Built-in goals are traced only once."""
-        method, numbers = self._compiled if xla else self._plain, self.policy.numbers()
-        kinds, settings = kinds_of(flat), self.policy.objective.settings
-        make = partial(Graph, method, *_specs((numbers, state)), specs_of(kinds), inline=False)
-        key = xla, kinds, settings, tuple(numbers), self.reader
-        return _BY_SETTINGS.get(key, make) if settings else make()
+        """Of the policy's numbers, the state and the rows."""
+        method, kinds = self._compiled if xla else self._plain, kinds_of(flat)
+        specs = *_specs((self.policy.numbers(), state)), specs_of(kinds)
+        key = method.__name__, kinds, self.policy.options, self.reader
+        make = partial(Graph, method, *specs, inline=False)
+        return shared(self.policy.objective.settings, key, make)
 
-    def _one(self, numbers: Numbers, state: State, flat: Request, length: Tensor) -> Advanced:
-        with unraised_checks(never_raise=True) as checks:
+    def _one(self, numbers: Tensor, state: State, flat: Request, length: Tensor) -> Advanced:
+        with unraised_checks(never_raise=True) as unraised:
             rows, _ = self.reader.read(flat)
         decisions, new = step.advance(self.policy.given(numbers), state, rows, length)
-        return decisions[:, : flat["probabilities"].shape[1]], new, all_hold(checks)
+        return decisions[:, : flat["probabilities"].shape[1]], new, all_hold(unraised.checks)
 
-    def _plain(self, numbers: Numbers, state: State, flat: Request) -> tuple[Tensor, State]:
+    def _plain(self, numbers: Tensor, state: State, flat: Request) -> tuple[Tensor, State]:
         """One row needs no loop, and only a bad request pays for the words of its error."""
 
         def single() -> Advanced:
@@ -64,11 +59,8 @@ class Chunks(NamedTuple):
         checked = when(~valid, lambda: tf.reduce_all(self.reader.read(flat)[1]), valid)
         return decisions, after([checked], new)
 
-    def _compiled(self, numbers: Numbers, state: State, flat: Request) -> tuple[Tensor, State]:
+    def _compiled(self, numbers: Tensor, state: State, flat: Request) -> tuple[Tensor, State]:
         graph = Graph(self._one, *_specs((numbers, state, flat, tf.constant(0))), xla=True)
-        # A user's formula may read anything, so only its trace tells whether it is an earlier one.
-        if not (graph.traced().captured_inputs or self.policy.objective.settings):
-            graph = _BY_FINGERPRINT.get(fingerprint(graph.traced()), lambda: graph)
         small, large = _chunk_rows(flat, *_SMALL_CHUNK), _chunk_rows(flat, *_LARGE_CHUNK)
         is_short = tf.shape(flat["probabilities"])[0] <= _MOST_SMALL_CHUNKS * small
         one, size = partial(graph.traced(), numbers), tf.where(is_short, small, large)

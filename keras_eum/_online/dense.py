@@ -18,14 +18,7 @@ _MOST_BLOCK_CELLS = 320
 _BLOCK_ENTRIES, _BLOCK_ROWS = 4096, (32, 2048)
 # A pass over a block costs as much as this many rows in turn. The first few need settle none.
 _ROWS_FOR_A_PASS, _FREE_PASSES = 12, 16
-
-
-def corrected(policy: Policy, offsets: Tensor, rows: Batch) -> Tensor:
-    return policy.corrected(rows, offsets)
-
-
-def choose(policy: Policy, walk: Walk, rows: Batch) -> Tensor:
-    return policy.decide(walk, rows)
+choose = Policy.decide
 
 
 def count(policy: Policy, rows: Batch, *entries: Tensor) -> Counts:

@@ -18,9 +18,10 @@ _FEWEST_ROWS_IN_DEBT = 100
 def loaded(policy: Policy, stored: Tensor) -> Tensor:
     layout = policy.layout
     vector = tf.convert_to_tensor(layout.adopt("state", stored))
+    is_marked, vector = layout.is_marked(vector), layout.marked(vector)
     if not policy.objective.limits:
         return vector
-    state, is_marked = layout.unpack(vector), layout.is_marked(vector)
+    state = layout.unpack(vector)
     if tf.executing_eagerly() and not is_marked:
         _warn_if_in_debt(policy, Walk.of(state))
     if not isinstance(policy.objective, Steered):

@@ -19,7 +19,6 @@ _GRAIN = 2.0**-30
 _MULTIPLIER_PACE = 1.5
 _WARM_UP_ROWS = 1000.0
 _LARGEST_OFFSET = 30.0
-Numbers = dict[str, Tensor]
 
 
 class Walk(NamedTuple):
@@ -76,17 +75,25 @@ class Policy(NamedTuple):
     correction_rate: Any
     recent_decay: Any
 
-    def numbers(self) -> Numbers:
-        found: Any = {name: one for name, one in self._asdict().items() if isinstance(one, float)}
-        if limits := self.objective.limits:
-            found["limits"] = [(limit.bound, limit.scale) for limit in limits]
-        return {name: tf.constant(one, tf.float64) for name, one in found.items()}
+    @property
+    def options(self) -> tuple[str, ...]:
+        """The numbers that are on."""
+        return tuple(name for name in self._fields[1:] if getattr(self, name) is not None)
 
-    def given(self, numbers: Numbers) -> Policy:
-        others = {name: one for name, one in numbers.items() if name != "limits"}
-        if "limits" in numbers:
-            others["objective"] = self.objective.with_bounds(numbers["limits"])
-        return self._replace(**others)
+    def numbers(self) -> Tensor:
+        bounds = (one for limit in self.objective.limits for one in (limit.bound, limit.scale))
+        own = (getattr(self, name) for name in self.options)
+        return tf.convert_to_tensor([*own, *bounds], tf.float64)
+
+    def given(self, numbers: Tensor) -> Policy:
+        values, objective = tf.unstack(numbers), self.objective
+        if objective.limits:
+            objective = objective.with_bounds(values[len(self.options) :])
+        return self._replace(objective=objective, **dict(zip(self.options, values, strict=False)))
+
+    @property
+    def decays(self) -> tuple[Any, Any]:
+        return self.decay, self.recent_decay
 
     @property
     def forgets(self) -> bool:
@@ -167,8 +174,9 @@ class Policy(NamedTuple):
         return self.corrects and rows.labels is not None
 
     def corrected(self, rows: Batch, offsets: Tensor) -> Tensor:
-        """`offsets` are those of the rows' own columns."""
         p = as_float64(rows.p)
+        if self.corrects and rows.indices is not None:
+            offsets = tf.gather(offsets, tf.minimum(rows.indices, self.objective.num_labels - 1))
         return shift_logits(p, offsets, self.objective.task) if self.corrects else p
 
     def smoothed(self, counts: Counts) -> Counts:

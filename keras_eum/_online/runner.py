@@ -4,18 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from keras_eum._base.assertions import reason_of, require
-from keras_eum._base.backend import Graph, Tensor, after, on_host, on_one_thread, replica_count, tf
+from keras_eum._base.backend import (
+    Graph,
+    Tensor,
+    after,
+    call_flat,
+    on_host,
+    on_one_thread,
+    replica_count,
+    tf,
+)
 from keras_eum._online import candidates, replicas, step
 from keras_eum._online.chunks import Chunks
 from keras_eum._online.policy import Policy
 from keras_eum._online.requests import Batch, Reader, Request, flatten, unflatten
 from keras_eum._online.state import State
 from keras_eum._online.stores import Locked, Named, Passed
-from keras_eum._online.tracing import Graphs, kinds_of, specs_of
+from keras_eum._online.tracing import Graphs, kinds_of, shared, specs_of
 
 
 class Runner:
@@ -26,21 +35,16 @@ class Runner:
         self._graphs = Graphs()
 
     def run(self, call: Callable[..., Named], request: Request, **options: Any) -> Named:
-        """`peek`, `advance` or `feedback`: inside the caller's graph, or else as one of its own."""
-
-        def with_options(request: Request) -> Named:
-            return call(request, **options)
-
-        if call != self.peek and replica_count() > 1:
+        """Calls `Runner.peek`, `advance` or `feedback`: in the caller's graph, or in its own."""
+        if call is not Runner.peek and replica_count() > 1:
             return replicas.on_all_rows(partial(self.run, call, **options), request)
         if not tf.executing_eagerly():
             replicas.refuse_tpu()
-            return tf.autograph.experimental.do_not_convert(with_options)(request)
-        kinds = kinds_of(request)
-        key = call, kinds, *options.items()
-        graph = self._graphs.get(key, lambda: Graph(with_options, specs_of(kinds)))
+            return tf.autograph.experimental.do_not_convert(call)(self, request, **options)
+        key = call, kinds_of(request), tuple(options.items())
         try:
-            return graph.traced()(request)
+            graph = self._graphs.get(key, partial(self._graph, *key)).traced()
+            return call_flat(graph, [*self._own, *tf.nest.flatten(request)])
         except (tf.errors.InvalidArgumentError, ValueError) as error:
             failure = error
         self.check(request)
@@ -92,9 +96,37 @@ class Runner:
 
         self._graphs.get(edit, partial(Graph, edited)).traced()()
 
+    def overwrite(self, vector: Tensor) -> None:
+        assert isinstance(self.store, Locked)
+        make = partial(Graph, self.store.overwrite, tf.TensorSpec(vector.shape, tf.float64))
+        self._graphs.get(None, make).traced()(tf.convert_to_tensor(vector))
+
     def check(self, request: Request) -> None:
         """Raises the error of a bad request, with the offending value."""
         self._read(flatten(request)[0])
+
+    @cached_property
+    def _own(self) -> tuple[Tensor, ...]:
+        """All that tells this layer from others that share its graphs."""
+        assert isinstance(self.store, Locked)
+        with on_host():
+            return self.policy.numbers(), self.store.mutex(), self.store.variable().handle
+
+    def _graph(self, call: Callable[..., Named], kinds: Any, options: Any) -> Graph:
+        policy, reader, layout = self.policy, self.reader, self.store.layout
+
+        def for_any_layer(numbers: Tensor, mutex: Tensor, variable: Any, request: Request) -> Named:
+            given = policy.given(numbers)
+            store = Locked(layout, given.decays, lambda: variable, lambda: mutex)
+            return call(Runner(given, reader, store), request, **dict(options))
+
+        assert isinstance(self.store, Locked)
+        specs = (
+            *map(tf.type_spec_from_value, (*self._own[:2], self.store.variable())),
+            specs_of(kinds),
+        )
+        key = call, kinds, options, policy.options, reader
+        return shared(policy.objective.settings, key, partial(Graph, for_any_layer, *specs))
 
     def _read(self, flat: Request) -> tuple[Batch, Tensor]:
         self._check_candidates(flat)

@@ -9,7 +9,7 @@ A layer that may come to need version 2 works in it, and writes version 1 while 
 
 Under bounds, counts and multipliers serve one goal only. Version 1 has no entry to name it, and
 released exports refuse any other length or header, so the goal's checksum is in the decay's last
-digits. A state without that mark, as release 0.1.0 wrote them, gets it by its next change.
+digits. A state without that mark, as release 0.1.0 wrote them, gets it as it is loaded.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from keras_eum._base.assertions import require
 from keras_eum._base.backend import Tensor, after
 from keras_eum._base.ops import constant, ops
 from keras_eum._rows.arrays import as_numeric_array
-from keras_eum._rows.confusion import stacked_shape
+from keras_eum._rows.confusion import Counts
 from keras_eum._rows.tasks import TASKS, Task
 
 _VERSIONS = (1, 2)
@@ -45,6 +45,8 @@ DECAY = _HEADER.index("decay")
 _PARTS: tuple[str, ...] = ("header", "labelled", "pending", "offsets", "multipliers")
 _PARTS_OF_VERSION_1 = len(_PARTS)
 _PARTS += ("periods_header", "earlier", "recent_labelled", "recent_pending")
+# By the decay of all counts, and by that of the recent ones.
+_FADING_PARTS = ("labelled", "pending", "earlier"), ("recent_labelled", "recent_pending")
 _MARK_UNIT, _MARKS = 2.0**-46, 2**14
 _MARK_RANGE = _MARK_UNIT * (_MARKS + 1)
 _OTHER_GOAL = "was counted for another goal, with other bounds or weights"
@@ -193,18 +195,21 @@ class Layout:
         """Calls that overlapped may each have taken the same rows off a count."""
         return ops.maximum(vector, constant(self._lowest[: vector.shape[0]], vector))
 
-    def change(self, before: Tensor, new: Tensor, read_again: Callable[[], Tensor]) -> Tensor:
+    def marked(self, vector: Tensor) -> Tensor:
+        decay = constant(np.array([self._marked]), vector)
+        return ops.concatenate([vector[:DECAY], decay, vector[DECAY + 1 :]])
+
+    def change(
+        self, before: Tensor, new: Tensor, read_again: Callable[[], Tensor], decays: Any
+    ) -> Tensor:
         """What to add for a call that led from `before` to `new`, even if others came between."""
-        if self.decay == 1 and not self.recent_decay:
-            return new - before
-        clock, recent = _HEADER.index("clock"), self.recent_decay or 1
-        decays = self._entries(
-            1,
-            **dict.fromkeys(("labelled", "pending", "earlier"), self.decay),
-            **dict.fromkeys(("recent_labelled", "recent_pending"), recent),
-        )
-        forgotten = 1 - constant(decays[: new.shape[0]], new) ** (new[clock] - before[clock])
-        return new - before - forgotten * (read_again() - before)
+        change, clock = new - before, _HEADER.index("clock")
+        for decay, parts in zip(decays, _FADING_PARTS, strict=True):
+            if decay is not None:
+                fades = self._entries(0.0, **dict.fromkeys(parts, 1.0))[: new.shape[0]]
+                forgotten = 1 - decay ** (new[clock] - before[clock])
+                change -= forgotten * fades * (read_again() - before)
+        return change
 
     def unpack(self, vector: Tensor) -> State:
         sizes = [DECAY + 1, 1, 1, *self._sizes[1:_PARTS_OF_VERSION_1]]
@@ -223,17 +228,16 @@ class Layout:
         return state._replace(periods=Periods(*periods))
 
     def pack(self, state: State, origin: Tensor) -> Tensor:
-        """`origin` is the vector that the state grew from, whose header it keeps."""
+        """`origin` is the vector that the state grew from, whose header and decays it keeps."""
         parts = [state.clock, state.waiting, *state[:4]]
         if self.keeps_periods:
-            parts += [constant(np.array(self.recent_decay), origin), *state.periods]
+            parts += [origin[self.size_of(1) :][:1], *state.periods]
         flat = (part if len(part.shape) == 1 else ops.reshape(part, [-1]) for part in parts)
-        decay = constant(np.array([self._marked]), origin) if self.goal else origin[DECAY:][:1]
-        return ops.concatenate([origin[:DECAY], decay, *flat])
+        return ops.concatenate([origin[: DECAY + 1], *flat])
 
     @property
     def _counts_shape(self) -> tuple[int, ...]:
-        return stacked_shape(self.num_labels, self.full_matrix)
+        return Counts.stacked_shape(self.num_labels, self.full_matrix)
 
     @property
     def _sizes(self) -> list[int]:

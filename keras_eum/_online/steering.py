@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_eum._base.backend import Tensor, gradient, tf
+from keras_eum._base.ops import ops
 from keras_eum._goal.objective import Objective, squared
 from keras_eum._online import caps
 from keras_eum._rows.confusion import Counts, no_empty_cells
@@ -61,6 +62,20 @@ class Steered(Objective):
         super().__init__(*arguments)
         floors = (one.is_floor and part.unweighted.rate == PRECISION for one, part in self.bounded)
         self.on_precision = np.array(list(floors))
+        self._derive(np.array([(limit.bound, limit.scale) for limit in self.limits]))
+
+    def with_bounds(self, numbers: list[Tensor]) -> Objective:
+        other: Any = super().with_bounds(numbers)
+        other._derive(tf.reshape(numbers, [-1, 2]))  # noqa: SLF001
+        return other
+
+    def _derive(self, limits: Tensor) -> None:
+        """Once, and not for each row of a loop."""
+        bounds, scales = limits[:, 0], limits[:, 1]
+        self.setbacks_of_precision = bounds[:, None] * [1, 1, 0, 0] - [1, 0, 0, 0]
+        # Of a rate at its bound. Other utilities count an event for each unit of their scale.
+        variances = bounds * (1 - bounds) / scales
+        self.variances = ops.where(variances > 0, variances, ops.ones_like(variances))
 
     def smooth_value(self, shares: Counts, multipliers: Tensor | None = None) -> Tensor:
         pressure = Pressure.of(self, multipliers)
@@ -183,21 +198,16 @@ def _steps(
     spread = tf.reduce_max(harms, axis=1) - tf.reduce_min(harms, axis=1) + 1e-100
     # In rows, such as missed positives, by which each kind of row sets a bound back.
     setbacks = (harms + (now.violations / rows)[:, None]) / spread[:, None]
-    limits = [(one.bound, one.scale) for one in objective.limits]
-    bounds, scales = tf.unstack(tf.convert_to_tensor(limits, tf.float64), axis=1)
     if (on_precision := objective.on_precision).any():  # which only a flag can set back
-        exact = bounds[:, None] * [1, 1, 0, 0] - [1, 0, 0, 0]
-        setbacks = tf.where(on_precision[:, None], exact, setbacks)
-    # A rate near its bound has this variance. Other utilities count an event for each scale.
-    variances = bounds * (1 - bounds) / scales
-    events = tf.where(variances > 0, variances, 1) / spread
+        setbacks = tf.where(on_precision[:, None], objective.setbacks_of_precision, setbacks)
+    events = objective.variances / spread
     error = tf.reduce_sum(setbacks * change, axis=1)
     if move.is_news:
         error *= events / (events + _DOUBT)
     else:
         counted = events * tf.reduce_sum(counted_cells, axis=1) / rows
         # A cap withholds flags once it is reached, so it saves some for a busy spell.
-        saving = np.isin(range(len(limits)), caps.kept(objective)).astype("float64")
+        saving = np.isin(range(len(objective.limits)), caps.kept(objective)).astype("float64")
         debt = tf.reduce_sum(setbacks * counted_cells, 1) + saving * tf.sqrt(tf.nn.relu(counted))
         repaid = tf.clip_by_value(debt / (_REPAYING + _REPAYING_SHARE * counted), -1, 1)
         passed = move.rows / all_rows

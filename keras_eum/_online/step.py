@@ -42,7 +42,7 @@ def advance(policy: Policy, state: State, rows: Batch, length: Tensor) -> tuple[
         pending = tf.nn.relu(counts - labelled)
         waiting += as_float64(length) - tf.reduce_sum(_any_label(observed * as_float64(ages >= 0)))
     if policy.counts_recent:
-        recent, p = _recent(policy), _form(rows).corrected(policy, state.offsets, rows)
+        recent, p = _recent(policy), policy.corrected(rows, state.offsets)
         known = 0 if rows.labels is None else counts_where(observed, rows.labels, recent)
         periods = periods._replace(
             recent_labelled=recent.aged(periods.recent_labelled, length) + known,
@@ -59,14 +59,13 @@ def receipt(policy: Policy, state: State, rows: Batch) -> Tensor:
     """For rows about to be decided: when each was, and as what it was counted."""
     parts = [state.clock + as_float64(tf.range(tf.shape(rows.p)[0])[:, None] + 1)]
     if policy.corrects:
-        parts.append(_form(rows).corrected(policy, state.offsets, rows))
+        parts.append(policy.corrected(rows, state.offsets))
     return tf.concat(parts, axis=-1)
 
 
 def feedback(policy: Policy, state: State, rows: Batch) -> State:
     """Moves rows from the pending counts to the labelled ones."""
-    form = _form(rows)
-    p = form.corrected(policy, state.offsets, rows)
+    p = policy.corrected(rows, state.offsets)
     observed = tf.ones_like(p[:, :1]) if rows.observed is None else as_float64(rows.observed)
     if state.periods and rows.decided_at is not None:
         observed *= as_float64(rows.decided_at > state.periods.started)[:, None]
@@ -101,9 +100,9 @@ def feedback(policy: Policy, state: State, rows: Batch) -> State:
     new = new._replace(waiting=tf.nn.relu(state.waiting - tf.reduce_sum(seen)))
     if policy.corrects:
         # The errors of the model before say nothing about this one's.
-        at = rows.decided_at
+        at, by_label = rows.decided_at, _form(rows).by_label
         own = 1.0 if at is None else as_float64(at > periods.changed)[:, None]
-        surprises = (form.by_label(policy, rows, own * one) for one in policy.surprises(rows, p))
+        surprises = (by_label(policy, rows, own * one) for one in policy.surprises(rows, p))
         new = new._replace(offsets=policy.next_offsets(state.offsets, *surprises))
     if policy.objective.limits:
         labels, start, end = tf.reduce_sum(seen), Walk.of(state), Walk.of(new)

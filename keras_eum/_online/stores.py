@@ -8,9 +8,12 @@ lock; and since deadlines remain, a call adds its change to the state, never wri
 from __future__ import annotations
 
 import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
-from keras_eum._base.backend import Graph, Tensor, after, on_host, tf
+from keras_eum._base.backend import Tensor, after, on_host, tf
 from keras_eum._online.loading import loaded
 from keras_eum._online.policy import Policy
 from keras_eum._online.state import Layout, State
@@ -27,44 +30,49 @@ class Turn(NamedTuple):
     lock: Tensor | None = None
 
 
+@dataclass(frozen=True)
 class Locked:
-    def __init__(self, layout: Layout, variable: Any) -> None:
-        self.layout, self._variable = layout, variable
-        self._lock_name = f"omma_{uuid.uuid4().hex}"
-        self._overwriting = Graph(self.overwrite, tf.TensorSpec(variable.shape, tf.float64))
+    layout: Layout
+    decays: tuple[Any, Any]  # the policy's two
+    variable: Callable[[], Any]  # Keras may make it later
+    mutex: Callable[[], Tensor]
+
+    @classmethod
+    def around(cls, variable: Any, policy: Policy) -> Locked:
+        mutex = partial(tf.raw_ops.MutexV2, shared_name=f"omma_{uuid.uuid4().hex}")
+        return cls(policy.layout, policy.decays, lambda: variable.value, mutex)
 
     def vector(self) -> Tensor:
         with on_host():
-            return self.layout.clipped(self._variable.value)
+            return self.layout.clipped(self.variable())
 
     def begin(self, inputs: Named) -> Turn:
         lock = self._acquire(list(inputs.values()))
         with tf.control_dependencies([lock]):
-            before = self._variable.value.read_value()
+            before = self.variable().read_value()
         state = self.layout.unpack(self.layout.clipped(before))
         return Turn(state, after([lock], inputs), before, lock)
 
     def commit(self, turn: Turn, state: State, outputs: Named) -> Named:
-        new, variable = self.layout.pack(state, turn.vector), self._variable.value
+        new, variable = self.layout.pack(state, turn.vector), self.variable()
         with tf.control_dependencies([*outputs.values(), new]):
-            variable.assign_add(self.layout.change(turn.vector, new, variable.read_value))
+            change = self.layout.change(turn.vector, new, variable.read_value, self.decays)
+            variable.assign_add(change)
         return self._release(turn.lock, outputs)
 
     def overwrite(self, vector: Tensor) -> Tensor:
-        if tf.executing_eagerly():
-            return self._overwriting.traced()(tf.convert_to_tensor(vector))
         with on_host():
             lock = self._acquire([vector])
-            self._variable.value.assign(after([lock], vector))
+            self.variable().assign(after([lock], vector))
             return self._release(lock, vector)
 
     def _acquire(self, inputs: list[Tensor]) -> Tensor:
         """A call that fails drops the handle that this returns, which releases the lock."""
         with tf.control_dependencies(inputs):
-            return tf.raw_ops.MutexLock(mutex=tf.raw_ops.MutexV2(shared_name=self._lock_name))
+            return tf.raw_ops.MutexLock(mutex=self.mutex())
 
     def _release(self, lock: Tensor, outputs: Any) -> Any:
-        with tf.control_dependencies([self._variable.value.read_value()]):
+        with tf.control_dependencies([self.variable().read_value()]):
             return after([tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)], outputs)
 
 

@@ -27,7 +27,24 @@ class Graphs:
         return graph
 
 
-def fingerprint(function: Any) -> str:
+_SHARED = Graphs()
+
+
+def shared(settings: str | None, key: Any, make: Callable[[], Graph]) -> Graph:
+    """TensorFlow never frees what XLA has compiled, nor all of each graph that calls it.
+
+    So layers share graphs, which take bounds and rates as inputs. A user's formula has no
+    `settings`, since it may read anything: only its trace tells whether it is an earlier one.
+    """
+    if settings:
+        return _SHARED.get((settings, key), make)
+    graph = make()
+    if graph.traced().captured_inputs:
+        return graph
+    return _SHARED.get((_fingerprint(graph.traced()), key), lambda: graph)
+
+
+def _fingerprint(function: Any) -> str:
     """Equal for traced functions that have the same operations and constants."""
     whole = function.graph.as_graph_def()
     bodies = {one.signature.name: one for one in whole.library.function}
@@ -40,7 +57,9 @@ def fingerprint(function: Any) -> str:
 
     @cache
     def digest_of(name: str) -> str:
-        bodies[name].signature.name = ""
+        signature = bodies[name].signature
+        for named in (signature, *(one for one in signature.input_arg if "_redundant" in one.name)):
+            named.name = ""
         return digest(bodies[name], bodies[name].node_def)
 
     top = type(whole)(node=whole.node)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from keras_eum._base import arguments
-from keras_eum._base.backend import Tensor, dtype_of, is_array
+from keras_eum._base.backend import Tensor, dtype_of, is_array, setting
 from keras_eum._base.ops import constant, ops
 from keras_eum._rows.arrays import as_tensor
 from keras_eum._rows.tasks import TASKS, Task
@@ -81,6 +81,10 @@ class Counts(tuple[Tensor, ...]):
         cells = confusion.tp, confusion.fp, confusion.fn, confusion.tn
         return cls(cells if matrix is None else [matrix])
 
+    @staticmethod
+    def stacked_shape(columns: int, is_matrix: bool) -> tuple[int, ...]:
+        return (1, columns, columns) if is_matrix else (4, columns)
+
     @property
     def is_matrix(self) -> bool:
         return len(self) == 1
@@ -138,14 +142,9 @@ def _as_float(name: str, values: Any) -> Tensor:
     return tensor if "float" in dtype_of(tensor) else ops.cast(tensor, "float32")
 
 
-@contextmanager
-def no_empty_cells() -> Iterator[None]:
+def no_empty_cells() -> AbstractContextManager[Any]:
     """For smoothed counts. Formulas then skip their guards, which are most of their cost."""
-    token = _may_be_empty.set(False)
-    try:
-        yield
-    finally:
-        _may_be_empty.reset(token)
+    return setting(_may_be_empty, False)
 
 
 def occurs(share: Tensor, above: float = NEGLIGIBLE) -> Tensor:
@@ -164,10 +163,6 @@ def ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
     if not _may_be_empty.get():
         return product
     return product + ops.stop_gradient(numerator / safe - product)
-
-
-def stacked_shape(num_labels: int, full_matrix: bool) -> tuple[int, ...]:
-    return (1, num_labels, num_labels) if full_matrix else (4, num_labels)
 
 
 def row_counts(labels: Tensor, decisions: Tensor, weights: Any, *, full_matrix: bool) -> Counts:

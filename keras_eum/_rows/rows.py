@@ -11,7 +11,7 @@ import keras
 import numpy as np
 from scipy import sparse
 
-from keras_eum._base.backend import Tensor, to_numpy
+from keras_eum._base.backend import Tensor, is_array, to_numpy
 from keras_eum._rows.confusion import ratio
 from keras_eum._rows.context import View, read_weights
 from keras_eum._rows.tasks import Task, activate
@@ -55,10 +55,10 @@ class Rows:
         return replace(self, outputs=outputs, unrounded=outputs, from_logits=False)
 
     @cached_property
-    def probabilities(self) -> np.ndarray:
-        """As a rule will compute them."""
-        if not self.from_logits:
-            return self.outputs
+    def probabilities(self) -> Tensor:
+        """On the host, as a rule will compute them."""
+        if not (self.from_logits and is_array(self.outputs)):
+            return activate(self.outputs, self.task) if self.from_logits else self.outputs
         logits = keras.ops.convert_to_tensor(self.outputs.astype("float32"))
         return to_numpy(activate(logits, self.task)).astype("float64")
 

@@ -29,8 +29,7 @@ class Rate(NamedTuple):
 
     @classmethod
     def of(cls, objective: Objective, counts: Counts) -> Rate | None:
-        kind = objective.rate
-        if kind is None or not objective.is_two_way:
+        if (kind := objective.rate) is None:
             return None
         cells = [cell[..., -1] for cell in counts.cells]
         hits, misses = (sum(cells[i] for i in side) for side in (kind.hits, kind.misses))

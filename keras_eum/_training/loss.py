@@ -17,7 +17,7 @@ from keras_eum._goal.trade_offs import warn_if_gamed
 from keras_eum._rows.confusion import Counts, count
 from keras_eum._rows.labelled import read_rows
 from keras_eum._rows.rows import Rows
-from keras_eum._rows.tasks import Task, activate, check_task
+from keras_eum._rows.tasks import Task, check_task
 from keras_eum._training import added_loss, surrogates, withheld_weights
 from keras_eum.utilities._lookup import UtilityLike
 
@@ -103,17 +103,10 @@ class UtilityLoss(keras.losses.Loss):
         return UtilityLoss.__call__(self, y_true, y_pred)
 
     def get_config(self) -> dict[str, Any]:
-        extra = {"extra_loss": added_loss.serialize(self.extra_loss)}
-        return {
-            **({**extra, "extra_weight": self.extra_weight} if self.extra_loss else {}),
-            "utility": serialize(self.utility),
-            "task": self.task,
-            "from_logits": self.from_logits,
-            "ignore_class": self.ignore_class,
-            "gradient": self.gradient,
-            "label_smoothing": self.label_smoothing,
-            "name": self.name,
-        }
+        names = "task", "from_logits", "ignore_class", "gradient", "label_smoothing", "name"
+        config = {name: getattr(self, name) for name in (*names, "extra_weight")}
+        extra_loss = added_loss.serialize(self.extra_loss)
+        return {"utility": serialize(self.utility), "extra_loss": extra_loss, **config}
 
     def _of_rows(
         self, rows: Rows, y_pred: Any, price_at: Callable[[Counts], Counts] | None = None
@@ -123,20 +116,19 @@ class UtilityLoss(keras.losses.Loss):
         if not self._judged:
             self._judged = True
             warn_if_gamed(objective)
-        probabilities = activate(rows.outputs, rows.task) if self.from_logits else rows.outputs
+        probabilities = rows.probabilities
         local = count(rows.labels, probabilities, rows.weights, full_matrix=objective.full_matrix)
         invalid = ops.cast(~(rows.valid & self._sums_to_one(rows)), dtype_of(probabilities))
-        *summed, invalid = backend.sum_over_replicas([*map(ops.stop_gradient, local), invalid])
-        counts = Counts(ops.where(invalid > 0, 0.0, part) for part in summed)
+        *parts, invalid = backend.sum_over_replicas([*map(ops.stop_gradient, local), invalid])
+        counts = Counts(ops.where(invalid > 0, 0.0, part) for part in parts)
 
         shares = counts.shares
         priced = counts
         if self.label_smoothing:
             sharp = surrogates.unsmoothed(probabilities, rows.task, self.label_smoothing)
             own = count(rows.labels, sharp, rows.weights, full_matrix=objective.full_matrix)
-            priced = Counts(
-                ops.where(invalid > 0, 0.0, one) for one in backend.sum_over_replicas(own)
-            )
+            summed = backend.sum_over_replicas(own)
+            priced = Counts(ops.where(invalid > 0, 0.0, part) for part in summed)
         priced = priced if price_at is None else price_at(priced)
         priced = shares if priced is counts else priced.shares
         if self.gradient == "log":

@@ -16,7 +16,7 @@ from keras_eum._base.backend import Tensor, tf
 from keras_eum._base.keras_private import BuildsFromOneReplica
 from keras_eum._base.warn import warn
 from keras_eum._rows.confusion import Counts
-from keras_eum._training import surrogates, withheld_weights
+from keras_eum._training import surrogates
 from keras_eum._training.loss import UtilityLoss
 from keras_eum._training.refusals import Refusals
 
@@ -99,13 +99,10 @@ class EUMModel(BuildsFromOneReplica):
         super().__init__(**kwargs)
         self.network = network
         self.weight_decay = arguments.number("weight_decay", weight_decay, least=0)
-        self.count_momentum = count_momentum
-        self._running_counts = None
+        self.count_momentum, self._running_counts = count_momentum, None
         if count_momentum is not None:
-            self.count_momentum = arguments.number(
-                "count_momentum", count_momentum, least=0, below=1
-            )
-            self._running_counts = _RunningCounts(self.count_momentum)
+            momentum = arguments.number("count_momentum", count_momentum, least=0, below=1)
+            self.count_momentum, self._running_counts = momentum, _RunningCounts(momentum)
         self._refusals = Refusals()
         # The network casts its own inputs; ids must not pass through half precision first.
         self.autocast = False
@@ -166,11 +163,6 @@ class EUMModel(BuildsFromOneReplica):
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.fit`."""
         given = inspect.signature(keras.Model.fit).bind(self, *args, **kwargs).arguments
-        # The loss refuses it too, but only as it is traced, which it may have been before.
-        if any(
-            isinstance(one, UtilityLoss) for one in keras.tree.flatten(getattr(self, "loss", None))
-        ):
-            withheld_weights.refuse_class_weight(given.get("class_weight"))
         callbacks = given.pop("callbacks", None)
         if isinstance(callbacks, keras.callbacks.CallbackList):
             self._refusals.set_model(self)
@@ -218,13 +210,10 @@ class EUMModel(BuildsFromOneReplica):
         training: bool = True,
     ) -> Tensor:
         running = self._running_counts
-        token = surrogates.price_source.set(running and partial(running.include, training=training))
-        try:
-            with unraised_checks() as checks:
-                loss = super().compute_loss(x, y, y_pred, sample_weight, training)
-        finally:
-            surrogates.price_source.reset(token)
-        self._refusals.note(checks)
+        source = running and partial(running.include, training=training)
+        with backend.setting(surrogates.price_source, source), unraised_checks() as unraised:
+            loss = super().compute_loss(x, y, y_pred, sample_weight, training)
+        self._refusals.note(unraised.checks)
         if not self.weight_decay:
             return loss
         kernels = (w for w in self.network.trainable_weights if w.name.endswith("kernel"))

@@ -28,6 +28,7 @@ from keras_eum.decisions._frank_wolfe import mixture_rule
 from keras_eum.decisions._problem import Problem
 from keras_eum.decisions._search import best
 from keras_eum.decisions._sweeps import ThresholdSweeps, sweeps_for
+from keras_eum.decisions._sweeps.base import SHRINKAGE
 from keras_eum.layers._rule import DecisionRule
 from keras_eum.utilities import Constrained, Utility
 from keras_eum.utilities._rates import PRECISION
@@ -106,6 +107,13 @@ def certified_rule(
     check_enough_rows(problem, confidence, rows)
     path = _budgeted_path(tuning) if objective.top_k else _swept_path(tuning, shrinkage)
     return _along(path, problem, others or problem, risk, rows)
+
+
+def final_rule(tuning: Problem, apart: Problem | None, confidence: Any, rows: int) -> DecisionRule:
+    """Of a training run, whose rows `apart` certify any bounds."""
+    if apart is None or not tuning.objective.limits:
+        return tuning.checked(best_rule(tuning))
+    return certified_rule(apart, confidence, SHRINKAGE, tuning, rows)
 
 
 def without_copies(problem: Problem) -> Problem:

@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_eum._base.assertions import require_rows
 from keras_eum._base.backend import Tensor
-from keras_eum.layers._recording import is_recording
+from keras_eum.layers._recording import recording
 
 
 @keras.saving.register_keras_serializable(package="keras_eum")
@@ -34,7 +34,7 @@ class GapCheck(keras.layers.Layer):
 
     def call(self, inputs: list[Tensor]) -> Tensor:
         outputs, *features = inputs
-        if is_recording():  # An export has its own check, which `check_features` turns off.
+        if recording.get():  # An export has its own check, which `check_features` turns off.
             return outputs
         for (name, allowed), values in zip(json.loads(self._settings), features, strict=True):
             if allowed:

@@ -28,7 +28,7 @@ from keras_eum._rows.confusion import Counts
 from keras_eum._rows.context import names_in, picked
 from keras_eum._rows.tasks import Task, column_count, resolve_task
 from keras_eum._statistics.figures import Report
-from keras_eum.layers._recording import Call, is_recording, needs_decisions, recorded
+from keras_eum.layers._recording import Call, recorded, recording
 from keras_eum.layers._rule import DecisionRule, break_even, make_rule, thresholds_for
 from keras_eum.layers._streaming import StreamingLayer
 from keras_eum.utilities._lookup import UtilityLike
@@ -133,8 +133,7 @@ class OMMA(StreamingLayer):
                     name="state",
                 )
             self.num_labels = policy.objective.num_labels
-            self._store = Locked(policy.layout, self._state)
-            self._runner = Runner(policy, self._reader(policy), self._store)
+            self._runner = Runner(policy, self._reader(policy), Locked.around(self._state, policy))
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape["probabilities"] if isinstance(input_shape, Mapping) else input_shape
@@ -148,11 +147,11 @@ class OMMA(StreamingLayer):
 
     def call(self, inputs: Any, training: bool | None = None) -> Tensor:
         request = self._request(**self._named(inputs))
-        runner = self._running(request)
-        if self.stateful and not (training or is_recording() or is_inferring_shapes()):
-            return runner.run(runner.advance, request, xla=tf.executing_eagerly())["decisions"]
-        if needs_decisions():
-            decisions = runner.run(runner.peek, request)["decisions"]
+        runner, exporting = self._running(request), recording.get()
+        if self.stateful and not (training or exporting or is_inferring_shapes()):
+            return runner.run(Runner.advance, request, xla=tf.executing_eagerly())["decisions"]
+        if exporting is None or exporting.needs_decisions:
+            decisions = runner.run(Runner.peek, request)["decisions"]
         else:
             decisions = tf.zeros_like(request["probabilities"], tf.float32)
         if names := self._context_names:
@@ -175,7 +174,7 @@ class OMMA(StreamingLayer):
         """
         request = self._request(probabilities, context, indices=indices)
         runner = self._running(request)
-        got = runner.run(runner.advance, request, xla=True, with_receipt=bool(return_receipt))
+        got = runner.run(Runner.advance, request, xla=True, with_receipt=bool(return_receipt))
         return (got["decisions"], got["receipt"]) if return_receipt else got["decisions"]
 
     def replay(
@@ -183,8 +182,7 @@ class OMMA(StreamingLayer):
     ) -> Tensor:
         """Decides row by row, and learns each label right after. Also the warm start."""
         request = self._request(probabilities, context, y_true=y_true, indices=indices)
-        runner = self._running(request)
-        return runner.run(runner.advance, request, xla=True)["decisions"]
+        return self._running(request).run(Runner.advance, request, xla=True)["decisions"]
 
     def feedback(
         self,
@@ -204,8 +202,7 @@ class OMMA(StreamingLayer):
         """
         given = {"y_true": y_true, "decisions": decisions, "indices": indices, "receipt": receipt}
         request = self._request(probabilities, context, **given)
-        runner = self._running(request)
-        runner.run(runner.feedback, request)
+        self._running(request).run(Runner.feedback, request)
 
     def freeze(self) -> DecisionRule:
         """Today's rule as a pure layer."""
@@ -292,12 +289,12 @@ class OMMA(StreamingLayer):
         policy = self._policy(self.num_labels or Layout.of("state", state)[0].outputs)
         vector = loaded(policy, policy.layout.accept("state", state))
         self.build((None, policy.layout.outputs))
-        self._store.overwrite(vector)
+        self._running().overwrite(vector)
 
     def reset_state(self) -> None:
         """Forgets every row."""
         if self._runner is not None:
-            self._store.overwrite(self._store.layout.initial())
+            self._runner.overwrite(self._runner.store.layout.initial())
 
     def _policy(self, num_labels: int) -> Policy:
         decay = 0.5 ** (1 / (self.half_life or np.inf))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -46,12 +47,12 @@ class DecisionRule(keras.layers.Layer):
             )
         stored = dict(config.pop("stored"))
         super().__init__(**{**config, "dtype": "float32"})
+        self._stored = json.dumps(stored)  # which Keras neither tracks nor misreads
         self.task, self.num_labels = stored["task"], stored["num_labels"]
         self.top_k, self.from_logits = stored["top_k"], stored["from_logits"]
         self._num_rules, self._full_matrix = stored["num_rules"], stored["full_matrix"]
-        self._shifted = stored["shifted"]
+        self._shifted, self._views = stored["shifted"], tuple(map(tuple, stored["views"]))
         self._on_logits, self._turns = stored["on_logits"], stored["turns"]
-        self._views = tuple(map(tuple, stored["views"]))
         self._budget = budget_of(self.task, self.num_labels, self.top_k)
         self.supports_masking = True
         num_rules, num_labels, full_matrix = self._num_rules, self.num_labels, self._full_matrix
@@ -95,19 +96,7 @@ class DecisionRule(keras.layers.Layer):
         return recorded(Call(self, inputs, None, decisions))
 
     def get_config(self) -> dict[str, Any]:
-        stored = {
-            "task": self.task,
-            "num_labels": self.num_labels,
-            "top_k": self.top_k,
-            "from_logits": self.from_logits,
-            "num_rules": self._num_rules,
-            "full_matrix": self._full_matrix,
-            "shifted": self._shifted,
-            "turns": self._turns,
-            "on_logits": self._on_logits,
-            "views": [list(view) for view in self._views],
-        }
-        return {**super().get_config(), "stored": stored}
+        return {**super().get_config(), "stored": json.loads(self._stored)}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> DecisionRule:

@@ -47,9 +47,6 @@ class Averaged(Utility):
         return ops.mean(values, axis=-1)
 
     def _rate(self) -> _rates.RateKind | None:
-        return self._averaged_rate() if self.average == "binary" else None
-
-    def _averaged_rate(self) -> _rates.RateKind | None:
         return None if self.average == "weighted" else _rates.OF_FORMULA.get(self._formula)
 
     def _averages_classes(self) -> bool:
@@ -89,7 +86,7 @@ class FBeta(Averaged):
             as_sklearn=True,
         )
 
-    def _averaged_rate(self) -> _rates.RateKind | None:
+    def _rate(self) -> _rates.RateKind | None:
         return _rates.F1 if self.beta == 1 and self.average != "weighted" else None
 
     def get_config(self) -> dict[str, Any]:

@@ -125,11 +125,8 @@ class Utility:
         return self
 
     def _rate(self) -> RateKind | None:
-        """Built-in utilities declare `Objective.rate` here, and `averaged_rate` below."""
+        """The rate that it is for each label, if no label's weight depends on the truth."""
         return None
-
-    def _averaged_rate(self) -> RateKind | None:
-        return self._rate()
 
     def _averages_classes(self) -> bool:
         """Whether `labels=` can narrow it."""

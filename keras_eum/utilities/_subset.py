@@ -68,8 +68,8 @@ class Subset(Utility):
                 f"{self._labels}. Number them as the outputs' columns are."
             )
 
-    def _averaged_rate(self) -> RateKind | None:
-        return self._utility._averaged_rate()
+    def _rate(self) -> RateKind | None:
+        return self._utility._rate()
 
     def _numbered(self, classes: Sequence[Any]) -> Utility:
         if unknown := [label for label in self._labels if label not in classes]:

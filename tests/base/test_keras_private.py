@@ -26,12 +26,6 @@ def test_direction():
     assert ours._direction == keras.metrics.Precision()._direction
 
 
-def test_lookup_tables():
-    words = keras.layers.TextVectorization(vocabulary=["cat"])
-    (table,) = keras_private.lookup_tables(keras.Sequential([keras.Sequential([words])]))
-    assert table.lookup(tf.constant("cat")) == words(["cat"])[0, 0]
-
-
 def test_a_loss_s_settings():
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=3)
     assert {"from_logits": True, "ignore_class": 3}.items() <= keras_private.settings_of(

@@ -152,7 +152,7 @@ def test_a_model_of_a_scope_exports(inside, tmp_path):
     decisions, counts = omma_f1_loop(p, p.astype("float64"))
     np.testing.assert_allclose(p, scorer(x), atol=TOLERANCE)
     np.testing.assert_array_equal(found["decisions"], decisions)
-    state = served.signatures["get_state"]()["state"]
+    state = served.signatures["get_state"](request=0)["state"]
     np.testing.assert_allclose(counts_in(state, 1)[1], counts, atol=1e-6)
 
 

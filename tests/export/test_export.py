@@ -48,7 +48,6 @@ def test_the_export_adapts_as_the_layer_does(task, utility, options, state, tmp_
         "feedback",
         "get_state",
         "report",
-        *(f"rest_{name}" for name in ("feedback", "report", "get_state", "reset")),
         "set_state",
         "reset",
     }
@@ -115,8 +114,7 @@ def test_eight_threads_lose_no_row(tmp_path):
         decisions = np.concatenate(list(pool.map(request, np.split(np.arange(100_000), 1000))))
     labelled, pending = counts_in(served("get_state")["state"], 1)
     assert (labelled.sum(), pending.sum()) == (100_000, 0)
-    final = served("feedback", labels=p[:0], probabilities=p[:0], decisions=p[:0])["utility"]
-    assert final == pytest.approx(f1_score(y, decisions))
+    assert served("report")["f1.value"] == pytest.approx(f1_score(y, decisions))
 
 
 WITHOUT_THE_PACKAGE = """

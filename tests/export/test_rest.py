@@ -49,23 +49,20 @@ def predict_api(path):
         yield predict
 
 
-def test_every_call_has_a_form_for_the_row_format(tmp_path):
+def test_every_signature_works_in_the_row_format(tmp_path):
     p, y = stream("binary", 7)
     eum.export_saved_model(eum.layers.OMMA("f1", num_labels=1, half_life=1e9), tmp_path)
     with predict_api(tmp_path) as predict:
-        with pytest.raises(ValueError, match="no inputs"):
-            predict("get_state", [0])
         answers = predict("decide", p.tolist())["predictions"]
         rows = [{"labels": [int(label)], **one} for label, one in zip(y, answers, strict=True)]
-        utilities = predict("rest_feedback", rows)["predictions"]
-        (state,) = predict("rest_get_state", [0])["predictions"]
+        utilities = predict("feedback", rows)["predictions"]
+        (state,) = predict("get_state", [0])["predictions"]
         assert counts_in(state, 1).sum((1, 2)) == pytest.approx([7, 0], abs=1e-6)
-        (report,) = predict("rest_report", [0])["predictions"]
+        (report,) = predict("report", [0])["predictions"]
         assert utilities == pytest.approx([report["f1.value"]] * 7)
-        assert not counts_in(predict("rest_reset", [0])["predictions"][0], 1).any()
+        assert not counts_in(predict("reset", [0])["predictions"][0], 1).any()
         assert predict("set_state", state)["predictions"] == state
-        with pytest.raises(ValueError, match="no row for each"):
-            predict("feedback", rows)
+        assert predict("get_state", inputs={"request": 0})["outputs"] == state
 
 
 def test_the_example_client_from_its_first_call(tmp_path, monkeypatch):

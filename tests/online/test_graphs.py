@@ -9,7 +9,7 @@ from sklearn import metrics
 from tensorflow.python.autograph.impl import conversion
 
 import keras_eum as eum
-from keras_eum._online import chunks
+from keras_eum._online import tracing
 from keras_eum.layers import OMMA
 from keras_eum.layers._omma import runner_of
 from tests.online.cases import SETTINGS
@@ -60,7 +60,8 @@ def test_overlapping_calls_forget_as_calls_in_turn_do():
         omma.set_state(before)
         omma.replay(p[rows], y[rows])
         results.append(omma.get_state())
-    total = results[0] + runner_of(omma).store.layout.change(before, results[1], lambda: results[0])
+    store = runner_of(omma).store
+    total = results[0] + store.layout.change(before, results[1], lambda: results[0], store.decays)
     tp, fp, fn, tn = counts_in(total, 1)[0, :, 0]
     weights = 0.5 ** (np.arange(300)[::-1] / 50)
     np.testing.assert_allclose([tp + fn, fp + tn], [weights @ y, weights @ (1 - y)])
@@ -150,9 +151,9 @@ def test_no_call_waits_for_a_second_thread(tmp_path):
 @pytest.mark.slow
 def test_graphs_that_skip_the_scheduler_hold_nothing_that_waits_for_it(task, utility, options):
     p, _ = stream(task, 2)
-    chunks._BY_SETTINGS._graphs.clear()
+    tracing._SHARED._graphs.clear()
     OMMA(utility, task=task, **options).decide(p[:1])
-    (shared,) = chunks._BY_SETTINGS._graphs.values()
+    (shared,) = (one for (_, key), one in tracing._SHARED._graphs.items() if key[0] == "_plain")
     graph = shared.traced().graph.as_graph_def()
     nodes = [*graph.node, *(node for one in graph.library.function for node in one.node_def)]
     assert not [node.op for node in nodes if node.op.endswith(("If", "Case", "Call"))]

@@ -1,16 +1,15 @@
 """A stored export beside a new one, and a state that resumes."""
 
-import keras
 import numpy as np
-import pytest
 import tensorflow as tf
 
 import keras_eum as eum
 
-BY_KERAS_3_16 = pytest.mark.skipif(
-    tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16),
-    reason="Keras 3.16 wrote these files, with options that earlier versions refuse.",
-)
+
+def state_of(served):
+    """The exports of 0.1.0 and 0.2.0 take no `request`."""
+    signature = served.signatures["get_state"]
+    return signature(**dict.fromkeys(signature.structured_input_signature[1], 0))["state"]
 
 
 def stored_and_fresh(folder, model, scratch):

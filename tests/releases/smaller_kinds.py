@@ -85,7 +85,7 @@ def snapshot(folder):
     export, snapshots = folder.parent / "export", snapshots_module()
     served = tf.saved_model.load(str(export))
     served.signatures["decide"](features=tf.constant(table("multilabel")[0]))
-    state = served.signatures["get_state"]()["state"].numpy()
+    state = served.signatures["get_state"](request=0)["state"].numpy()
     snapshots["write"](folder / "snapshot.npy", state, snapshots["identify"](export))
     np.savez_compressed(folder / "expected.npz", state=state)
 

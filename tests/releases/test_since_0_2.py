@@ -14,7 +14,7 @@ import keras_eum as eum
 from tests.releases import reopening
 from tests.releases.since_0_2 import HISTORIES, MONEY, inputs_of
 
-pytestmark = [pytest.mark.slow, reopening.BY_KERAS_3_16]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(params=["0.2.0"])
@@ -45,9 +45,10 @@ def test_an_export_with_context(folder, tmp_path):
     rows = {key: tf.constant(stored[key]) for key in ("probabilities", "amount")}
     model = keras.saving.load_model(folder / "omma.keras")
     for served in reopening.stored_and_fresh(folder, model, tmp_path):
-        calls = served.signatures
-        np.testing.assert_array_equal(calls["decide"](**rows)["decisions"], stored["decided"])
-        np.testing.assert_allclose(calls["get_state"]()["state"], stored["next_state"], atol=1e-6)
+        np.testing.assert_array_equal(
+            served.signatures["decide"](**rows)["decisions"], stored["decided"]
+        )
+        np.testing.assert_allclose(reopening.state_of(served), stored["next_state"], atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["binned", "two_inputs", "on_logits"])

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.releases import reopening, smaller_kinds
+from tests.releases import smaller_kinds
 from tests.support import ROOT
 
-pytestmark = [pytest.mark.slow, reopening.BY_KERAS_3_16]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(params=["0.2.0"])
