@@ -3,8 +3,6 @@
 The versions of OMMA's vector are in `_online/state.py`, beside its layout.
 """
 
-from __future__ import annotations
-
 import importlib
 import sys
 from types import ModuleType

@@ -1,7 +1,5 @@
 """Keras 3's `fit` on several hosts."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from keras_eum._base.backend import require_tensorflow, tf

@@ -1,7 +1,5 @@
 """Plots. Each draws on `ax`, or on a new figure, and returns the axes. Needs matplotlib."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 from typing import Any
 
@@ -9,13 +7,10 @@ import numpy as np
 
 from keras_eum import utilities
 from keras_eum._base import arguments
-from keras_eum._base.backend import to_numpy
-from keras_eum._base.keras_private import mask_of
 from keras_eum._goal.objective import without_context
 from keras_eum._online.monitoring import estimate_from
-from keras_eum._rows.arrays import as_numeric_array
+from keras_eum._online.requests import flatten, from_arguments
 from keras_eum._rows.held_out import read_held_out
-from keras_eum._rows.pairing import check_paired, column_names, in_column_order
 from keras_eum._rows.tasks import Task
 from keras_eum._statistics.estimates import estimate
 from keras_eum._statistics.intervals import Rate
@@ -139,16 +134,10 @@ def stream_history(
     risk = _risk_on_each_side(confidence)
     without_context(omma.utility)
     n_points = arguments.integer("n_points", n_points, least=1)
-    check_paired(probabilities=probabilities, y_true=y_true)
-    y_true = in_column_order("y_true", y_true, column_names(probabilities))
-    p, y = as_numeric_array("probabilities", probabilities), as_numeric_array("y_true", y_true)
-    if (mask := mask_of(probabilities)) is not None:
-        p, y = p[to_numpy(mask)], y[to_numpy(mask)]
-    if len(p) != len(y) or len(p) == 0:
-        raise ValueError(
-            f"`probabilities` has {len(p)} rows and `y_true` has {len(y)}. Pass the same rows "
-            "of each, at least one."
-        )
+    rows, _ = flatten(from_arguments({"probabilities": probabilities, "y_true": y_true}, omma.task))
+    p, y = rows["probabilities"], rows["y_true"]
+    if len(p) == 0:
+        raise ValueError("`probabilities` is empty. Pass at least one row.")
     copy = copy_of(omma)
     ends = np.unique(np.linspace(0, len(p), min(n_points, len(p)) + 1).astype(int))
     history, thresholds = [], []

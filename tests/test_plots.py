@@ -3,7 +3,7 @@ from functools import partial
 import numpy as np
 import pytest
 from matplotlib import pyplot
-from scipy import special
+from scipy import special, stats
 from sklearn import calibration, metrics
 
 import keras_eum as eum
@@ -40,6 +40,9 @@ def test_the_reliability_diagram_equals_scikit_learns(ax):
     observed, predicted = calibration.calibration_curve(y, p[:, 0], n_bins=10)
     line = plots.reliability_diagram(y, p, ax=ax).lines[1]
     np.testing.assert_allclose(line.get_data(), [predicted, observed], rtol=1e-5)
+    first = y[p[:, 0] <= 0.1]
+    wanted = stats.binomtest(int(first.sum()), len(first)).proportion_ci()
+    np.testing.assert_allclose(ax.collections[0].get_segments()[0][:, 1], wanted, rtol=1e-6)
 
 
 @pytest.mark.parametrize(("columns", "top_k", "lines"), [(3, None, 4), (12, None, 2), (12, 2, 1)])

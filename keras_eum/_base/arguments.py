@@ -1,7 +1,5 @@
 """Checks of the plain arguments that several public names share."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Sequence

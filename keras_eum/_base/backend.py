@@ -1,7 +1,5 @@
 """What `keras.ops` does not cover: gradients, compilation and replicas."""
 
-from __future__ import annotations
-
 import importlib
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -128,12 +126,6 @@ class Graph:
         options = {} if inline else {"experimental_attributes": {"_noinline": True}}
         untraced = tf.function(function, autograph=False, jit_compile=xla or None, **options)
         self.traced = cache(partial(untraced.get_concrete_function, *specs))
-
-
-def call_flat(traced: Any, tensors: list[Tensor]) -> Any:
-    """Eagerly. Matching arguments to a signature would take longer than one row's decision."""
-    outputs = traced.inference_fn.call_flat(*tensors, *traced.captured_inputs)
-    return tf.nest.pack_sequence_as(traced.structured_outputs, outputs or [])
 
 
 def on_one_thread() -> Any:

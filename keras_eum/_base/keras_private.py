@@ -1,7 +1,5 @@
 """Every use of a private Keras name. `tests/base/test_keras_private.py` guards each."""
 
-from __future__ import annotations
-
 import inspect
 import random
 from contextlib import AbstractContextManager

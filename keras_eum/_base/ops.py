@@ -4,8 +4,6 @@ One formula then serves a training graph and a search in NumPy. On JAX and PyTor
 alone would round float64 to float32.
 """
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Callable
 from functools import cache, partial

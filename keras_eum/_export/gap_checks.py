@@ -3,8 +3,6 @@
 They need not show in the outputs: a ReLU or a max-pool may turn NaN into an ordinary number.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import Any
 

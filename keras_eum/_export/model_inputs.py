@@ -1,7 +1,5 @@
 """Finds a model's named inputs, and the stages to pass them through."""
 
-from __future__ import annotations
-
 import keyword
 import re
 from typing import Any

@@ -1,7 +1,5 @@
 """What a model's one output is, read off the graph that computes it."""
 
-from __future__ import annotations
-
 import math
 from functools import cache
 from typing import Any

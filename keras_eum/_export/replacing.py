@@ -1,7 +1,5 @@
 """Puts a new export in the place of an old one, so that no reader ever finds parts of both."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import shutil

@@ -1,7 +1,5 @@
 """`export_saved_model` and its signatures."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,7 +12,7 @@ from keras_eum._base import arguments
 from keras_eum._base.backend import Tensor, after, on_host, require_tensorflow, setting, tf
 from keras_eum._export import gap_checks, model_inputs, naming, replacing
 from keras_eum._online import monitoring
-from keras_eum._online.loading import loaded
+from keras_eum._online.handover import loaded
 from keras_eum._online.requests import Reader
 from keras_eum._online.runner import Runner
 from keras_eum._online.stores import Locked, Named, Passed

@@ -1,11 +1,9 @@
 """Where `fit`'s batches come from: the user's arrays, read once, and any subset of their rows."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
@@ -39,7 +37,7 @@ class Batches:
     size: int
 
     @classmethod
-    def of(cls, name: str, x: Any, y: Any, sample_weight: Any, size: int) -> Batches:
+    def of(cls, name: str, x: Any, y: Any, sample_weight: Any, size: int) -> Self:
         check_paired(x=x, y=y, sample_weight=sample_weight)
         sample_weight = in_column_order("sample_weight", sample_weight, column_names(y))
         y = y.tocsr() if sparse.issparse(y) else np.atleast_1d(as_numeric_array("y", y))
@@ -62,7 +60,7 @@ class Batches:
                 x = self.find(tf.constant(rows, tf.int64))
             yield for_keras(x), self.y[rows], self.weights[rows]
 
-    def only(self, rows: np.ndarray, size: int | None = None) -> Batches:
+    def only(self, rows: np.ndarray, size: int | None = None) -> Self:
         return replace(self, rows=rows, size=size or self.size)
 
     def spread(self, size: int) -> tuple[Any, Any, np.ndarray]:

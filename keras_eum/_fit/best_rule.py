@@ -1,7 +1,5 @@
 """`BestRule`: each epoch's score at its best rule, and the weights that go with it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any

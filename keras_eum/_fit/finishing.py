@@ -1,14 +1,12 @@
 """From the networks' held-out rows to a calibration, a rule and a report."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops
 
-from keras_eum._base import arguments
+from keras_eum._base.arguments import CONFIDENCE
 from keras_eum._base.backend import to_numpy
 from keras_eum._fit.members import Trained
 from keras_eum._fit.networks import mean_of
@@ -48,15 +46,9 @@ def finished(objective: Objective, plan: Plan, trained: list[Trained]) -> Finish
         rows = calibrated(_averaged([one.apart for one in trained if one.apart]), kept.rows)
         apart = without_copies(Problem(objective, counted(rows)))
     rule, judged = final_rule(tuning, apart, plan.confidence, plan.divided_rows), apart or tuning
-    report = report_on(
-        objective,
-        judged.rows,
-        judged.decisions_of(rule),
-        plan.confidence or arguments.CONFIDENCE,
-        weighted=plan.splits[0].held_out.has_weights,
-        tuned_here=apart is None,
-        copies=plan.copies,
-    )
+    confidence, weighted = plan.confidence or CONFIDENCE, plan.splits[0].held_out.has_weights
+    notes: Any = {"weighted": weighted, "tuned_here": apart is None, "copies": plan.copies}
+    report = report_on(objective, judged.rows, judged.decisions_of(rule), confidence, **notes)
     return Finished(calibration, rule, report, places, held_out.outputs.astype("float32"))
 
 

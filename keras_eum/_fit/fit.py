@@ -1,7 +1,5 @@
 """`fit`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
@@ -129,11 +127,7 @@ def fit(
         scores: For each network, its held-out utility after each epoch.
         report: As from `report`: on the rows kept apart, or else on the held-out ones.
     """
-    if isinstance(build_network, keras.layers.Layer) or not callable(build_network):
-        raise TypeError(
-            "`build_network` must be a function that returns a new Keras model, so that each "
-            f"network starts afresh. Received: build_network={build_network!r}."
-        )
+    networks.check_builder("build_network", build_network)
     recipe = Recipe(
         loss, batch_size, learning_rate, weight_decay, max_epochs, patience, jit_compile, verbose
     )

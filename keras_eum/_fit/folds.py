@@ -1,7 +1,5 @@
 """Which rows each network trains on, and which it is blind to."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,11 +45,9 @@ def split(
     fold_of[order] = _dealt(len(order), folds) if folds > 1 else _share(rarest[order], fraction)
     if folds == 1 and not _positives(strata[fold_of[units] == 0]):
         fold_of[order[_ranks(rarest[order]) == 1]] = 0
-    found = [
-        Fold(np.flatnonzero(fold_of[units] != k), np.flatnonzero(fold_of[units] == k))
-        for k in range(folds)
-    ]
-    held_out = np.concatenate([fold.held_out for fold in found])
+    own = fold_of[units]
+    found = [Fold(np.flatnonzero(own != k), np.flatnonzero(own == k)) for k in range(folds)]
+    held_out = np.flatnonzero(own < folds)
     if not _positives(strata[held_out]):
         raise ValueError(
             f"`y` has too few rows to set some aside for the rule. Received: {len(classes):,} "

@@ -1,7 +1,5 @@
 """Finds out, by trying, which NaN features a network fills in."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from itertools import chain
 from typing import Any

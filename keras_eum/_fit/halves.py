@@ -1,7 +1,5 @@
 """Divides validation rows into those that choose, and those that are kept for a guarantee."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

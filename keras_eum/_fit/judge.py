@@ -1,7 +1,5 @@
 """Scores each epoch on held-out rows, stops when that stalls, and ends on the best weights."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Trains the networks of an ensemble, one after another, in one compiled step."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple

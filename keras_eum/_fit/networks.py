@@ -1,7 +1,5 @@
 """What the recipe must know about a user's network, and the model made of several."""
 
-from __future__ import annotations
-
 import copy
 import json
 from collections.abc import Callable, Iterator
@@ -23,16 +21,29 @@ from keras_eum._rows.tasks import Task
 PROBED_ROWS = 64
 
 
+def check_builder(name: str, build: Any, takes: str = "") -> None:
+    if isinstance(build, keras.layers.Layer) or not callable(build):
+        raise TypeError(
+            f"`{name}` must be a function{takes} that returns a new Keras model, so that each "
+            f"network starts afresh. Received: {name}={build!r}."
+        )
+
+
 def new_networks(build: Callable[[], Any], probe: Any) -> Iterator[keras.Model]:
     """Built networks that share nothing trainable, which would have seen their held-out rows."""
-    networks: list[keras.Model] = []
+    taken: set[int] = set()
     while True:
-        networks.append(_new_network(build, networks, probe))
-        yield networks[-1]
+        network = _built(build(), probe)
+        if shared := [one.path for one in network.trainable_weights if id(one) in taken]:
+            raise ValueError(
+                f"Each network must be new, but two share the trainable weight {shared[0]!r}. Make "
+                "the layers inside the function that builds the network, or freeze the shared ones."
+            )
+        taken.update(map(id, network.trainable_weights))
+        yield network
 
 
-def _new_network(build: Callable[[], Any], others: list[keras.Model], probe: Any) -> keras.Model:
-    network = build()
+def _built(network: Any, probe: Any) -> keras.Model:
     if not isinstance(network, keras.Model):
         raise TypeError(
             f"`build_network` must return a Keras model. Received: {network!r}. End it with "
@@ -42,12 +53,6 @@ def _new_network(build: Callable[[], Any], others: list[keras.Model], probe: Any
         raise ValueError(
             f"The network must have one output, but {network.name!r} has several. Train several "
             "heads with your own `model.fit`."
-        )
-    taken = {id(weight) for other in others for weight in other.trainable_weights}
-    if shared := [weight.path for weight in network.trainable_weights if id(weight) in taken]:
-        raise ValueError(
-            f"Each network must be new, but two share the trainable weight {shared[0]!r}. Make "
-            "the layers inside the function that builds the network, or freeze the shared ones."
         )
     return network
 

@@ -1,9 +1,7 @@
 """Which rows train each network, which judge it, and which are kept for the guarantee."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -31,7 +29,7 @@ class Holding(NamedTuple):
     find_copies: bool
 
     @classmethod
-    def of(cls, utility: Utility, folds: Any, fraction: Any, confidence: Any, find: Any) -> Holding:
+    def of(cls, utility: Utility, folds: Any, fraction: Any, confidence: Any, find: Any) -> Self:
         if isinstance(confidence, str) and confidence == "auto":
             confidence = arguments.CONFIDENCE if isinstance(utility, Constrained) else None
         most = arguments.MOST_FOLDS

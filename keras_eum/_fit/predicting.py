@@ -1,7 +1,5 @@
 """A model's outputs for held-out batches, as checked rows."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import keras

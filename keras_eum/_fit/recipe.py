@@ -1,7 +1,5 @@
 """How one network trains: its optimizer, the length of an epoch, and when it slows down."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any

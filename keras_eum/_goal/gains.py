@@ -1,7 +1,5 @@
 """From the prices of errors to each label's gain, and from gains to decisions."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

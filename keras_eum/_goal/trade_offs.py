@@ -1,7 +1,5 @@
 """Finds utilities that a useless classifier maximizes, by trying such classifiers on them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Rows with a few candidate labels each. It has the functions of `dense`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

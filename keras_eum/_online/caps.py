@@ -1,7 +1,5 @@
 """A cap on the flagged share needs no labels, so it is kept at every row."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

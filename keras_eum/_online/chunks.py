@@ -1,7 +1,5 @@
 """Takes a request through `step.advance` a chunk at a time, which bounds the working memory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +10,7 @@ from keras_eum._online import candidates, step
 from keras_eum._online.policy import Policy
 from keras_eum._online.requests import Reader, Request
 from keras_eum._online.state import State
-from keras_eum._online.tracing import kinds_of, shared, specs_of
+from keras_eum._online.tracing import kinds_of, shared, specs_like, specs_of
 
 # The most entries and rows. XLA compiles for each size, and short requests need a short one.
 _SMALL_CHUNK, _LARGE_CHUNK, _PLAIN_CHUNK = (2**14, 2**10), (2**19, 2**16), (2**18, 2**15)
@@ -27,7 +25,7 @@ class Chunks(NamedTuple):
     def graph(self, state: State, flat: Request, *, xla: bool) -> Graph:
         """Of the policy's numbers, the state and the rows."""
         method, kinds = self._compiled if xla else self._plain, kinds_of(flat)
-        specs = *_specs((self.policy.numbers(), state)), specs_of(kinds)
+        specs = *specs_like((self.policy.numbers(), state)), specs_of(kinds)
         key = method.__name__, kinds, self.policy.options, self.reader
         make = partial(Graph, method, *specs, inline=False)
         return shared(self.policy.objective.settings, key, make)
@@ -60,17 +58,13 @@ class Chunks(NamedTuple):
         return decisions, after([checked], new)
 
     def _compiled(self, numbers: Tensor, state: State, flat: Request) -> tuple[Tensor, State]:
-        graph = Graph(self._one, *_specs((numbers, state, flat, tf.constant(0))), xla=True)
+        graph = Graph(self._one, *specs_like((numbers, state, flat, tf.constant(0))), xla=True)
         small, large = _chunk_rows(flat, *_SMALL_CHUNK), _chunk_rows(flat, *_LARGE_CHUNK)
         is_short = tf.shape(flat["probabilities"])[0] <= _MOST_SMALL_CHUNKS * small
         one, size = partial(graph.traced(), numbers), tf.where(is_short, small, large)
         decisions, new, valid = _in_chunks(one, state, flat, size, padded=True)
         problem = "The request holds NaN, or a probability, label or index out of range."
         return decisions, after([tf.raw_ops.Assert(condition=valid, data=[problem])], new)
-
-
-def _specs(tensors: Any) -> Any:
-    return tf.nest.map_structure(lambda part: tf.TensorSpec(part.shape, part.dtype), tensors)
 
 
 def _chunk_rows(flat: Request, entries: int, rows: int) -> int:

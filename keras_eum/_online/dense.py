@@ -1,7 +1,5 @@
 """Rows with a probability for every label. Each walk gives the decisions of one row at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Rows that list a few candidate labels, and their true labels, by number."""
 
-from __future__ import annotations
-
 from keras_eum._base.assertions import require, require_rows
 from keras_eum._base.backend import Tensor, in_xla, tf
 from keras_eum._rows.checks import LABEL_REMEDY
@@ -11,12 +9,9 @@ def read_ids(name: str, ids: Tensor, m: int) -> tuple[Tensor, Tensor]:
     """Label numbers, with `m` for padding, and which rows are valid."""
     ids = _wide_enough(ids)
     whole = tf.cast(ids, tf.int32)
-    valid = require_rows(
-        (whole >= -1) & (whole < m) & (tf.cast(whole, ids.dtype) == ids),
-        ids,
-        f"With candidates, `{name}` must hold label numbers from 0 to {m - 1}",
-        "Pad short rows with -1.",
-    )
+    holds = (whole >= -1) & (whole < m) & (tf.cast(whole, ids.dtype) == ids)
+    problem = f"With candidates, `{name}` must hold label numbers from 0 to {m - 1}"
+    valid = require_rows(holds, ids, problem, "Pad short rows with -1.")
     whole = tf.where((whole < 0) | (whole > m), m, whole)
     if in_xla() and (whole.shape[-1] or 0) <= 256:  # XLA sorts slowly, and compares fast
         twins = tf.reduce_sum(tf.cast(whole[:, :, None] == whole[:, None, :], tf.int32), axis=-1)

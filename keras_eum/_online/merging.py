@@ -1,7 +1,5 @@
 """`merge_states`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from operator import attrgetter
@@ -70,6 +68,12 @@ def merge_states(common: Any, states: Sequence[Any]) -> np.ndarray:
         return weights / weights.sum() @ np.array(parts)
 
     labels = since_common("labelled", decay).reshape(len(rows), -1).sum(axis=1)
+    if periods := base.periods:
+        periods = periods._replace(
+            earlier=periods.earlier * decay ** rows.sum(),
+            recent_labelled=added("periods.recent_labelled", layout.recent_decay),
+            recent_pending=added("periods.recent_pending", layout.recent_decay),
+        )
     merged = State(
         labelled=added("labelled", decay),
         pending=added("pending", decay),
@@ -77,12 +81,7 @@ def merge_states(common: Any, states: Sequence[Any]) -> np.ndarray:
         multipliers=averaged([one.multipliers for one in replicas], rows),
         clock=base.clock + rows.sum(),
         waiting=np.maximum(base.waiting + sum(one.waiting - base.waiting for one in replicas), 0),
-        periods=base.periods
-        and base.periods._replace(
-            earlier=base.periods.earlier * decay ** rows.sum(),
-            recent_labelled=added("periods.recent_labelled", layout.recent_decay),
-            recent_pending=added("periods.recent_pending", layout.recent_decay),
-        ),
+        periods=periods,
     )
     # The multipliers are the replicas', and so must be the mark that tells how to read them.
     origin = next((one for one in vectors if has_mark(one)), common)

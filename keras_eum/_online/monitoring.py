@@ -1,7 +1,5 @@
 """A stream's report, from its counts alone and in a graph, so that an export gives it too."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +10,9 @@ from keras_eum._online import caps
 from keras_eum._online.policy import Policy, as_float64
 from keras_eum._online.state import State
 from keras_eum._rows.confusion import Counts
+from keras_eum._statistics import intervals
 from keras_eum._statistics.figures import Evidence, Report, figures_of, quantities
-from keras_eum._statistics.intervals import (
-    Approximate,
-    Estimate,
-    Rate,
-    are_lopsided,
-    reads_flagged_rows_only,
-)
+from keras_eum._statistics.intervals import Approximate, Estimate, Rate
 from keras_eum.utilities._rates import FLAGGED_SHARE
 
 # Jeffreys's prior, which gives an empty cell a variance.
@@ -100,7 +93,7 @@ def _of_counts(
             is_group = _is_group(counts, squares)
             estimate = _GroupOrAmount(is_group, estimate, _linearized(part, counts, squares))
             is_exact *= as_float64(is_group)
-        if reads_flagged_rows_only(part):
+        if intervals.reads_flagged_rows_only(part):
             is_known = tf.reduce_sum(_sides(counts)[0]) > 1e-6
         elif not needs_labels:
             is_known = True
@@ -126,7 +119,7 @@ def _sides(counts: Counts) -> tuple[Tensor, Tensor]:
 def _labelled_alike(known: Counts, decided: Counts) -> Tensor:
     """Whether the rows that are not flagged get labels as the flagged ones do."""
     labelled, all_rows = _sides(known), _sides(decided)
-    return (tf.reduce_sum(labelled[1]) > 1e-6) & ~are_lopsided(labelled, all_rows)
+    return (tf.reduce_sum(labelled[1]) > 1e-6) & ~intervals.are_lopsided(labelled, all_rows)
 
 
 def _linearized(objective: Objective, counts: Counts, squares: Counts | None = None) -> Approximate:

@@ -1,8 +1,6 @@
 """What OMMA does with one row: correct it, decide, and count it. Leading axes broadcast."""
 
-from __future__ import annotations
-
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from keras_eum._base.backend import Tensor, in_xla, tf
 from keras_eum._goal.gains import over_views, select
@@ -33,7 +31,7 @@ class Walk(NamedTuple):
     changed: Tensor = None
 
     @classmethod
-    def of(cls, state: State) -> Walk:
+    def of(cls, state: State) -> Self:
         counts, periods = state.labelled + state.pending, state.periods
         rest = state.offsets, state.multipliers, state.clock
         if not periods:
@@ -85,7 +83,7 @@ class Policy(NamedTuple):
         own = (getattr(self, name) for name in self.options)
         return tf.convert_to_tensor([*own, *bounds], tf.float64)
 
-    def given(self, numbers: Tensor) -> Policy:
+    def given(self, numbers: Tensor) -> Self:
         values, objective = tf.unstack(numbers), self.objective
         if objective.limits:
             objective = objective.with_bounds(values[len(self.options) :])
@@ -114,16 +112,9 @@ class Policy(NamedTuple):
     @property
     def layout(self) -> Layout:
         objective = self.objective
-        return Layout(
-            objective.task,
-            objective.columns,
-            objective.full_matrix,
-            self.corrects,
-            len(objective.limits),
-            self.decay or 1.0,
-            objective.goal,
-            self.recent_decay or 0.0,
-        )
+        form = objective.task, objective.columns, objective.full_matrix, self.corrects
+        decay, recent_decay = self.decay or 1.0, self.recent_decay or 0.0
+        return Layout(*form, len(objective.limits), decay, objective.goal, recent_decay)
 
     def decide(self, walk: Walk, rows: Batch) -> Tensor:
         """OMMA itself: decide by the gradient at the counts so far."""

@@ -1,7 +1,5 @@
 """OMMA under a strategy: one call for the rows of all replicas, in their order."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,30 +1,19 @@
 """Runs OMMA's steps, for the layer and the export: check, lock and commit, on the host."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any
 
 from keras_eum._base.assertions import reason_of, require
-from keras_eum._base.backend import (
-    Graph,
-    Tensor,
-    after,
-    call_flat,
-    on_host,
-    on_one_thread,
-    replica_count,
-    tf,
-)
+from keras_eum._base.backend import Graph, Tensor, after, on_host, on_one_thread, replica_count, tf
 from keras_eum._online import candidates, replicas, step
 from keras_eum._online.chunks import Chunks
 from keras_eum._online.policy import Policy
 from keras_eum._online.requests import Batch, Reader, Request, flatten, unflatten
 from keras_eum._online.state import State
 from keras_eum._online.stores import Locked, Named, Passed
-from keras_eum._online.tracing import Graphs, kinds_of, shared, specs_of
+from keras_eum._online.tracing import Graphs, call_flat, kinds_of, shared, specs_like, specs_of
 
 
 class Runner:
@@ -121,10 +110,7 @@ class Runner:
             return call(Runner(given, reader, store), request, **dict(options))
 
         assert isinstance(self.store, Locked)
-        specs = (
-            *map(tf.type_spec_from_value, (*self._own[:2], self.store.variable())),
-            specs_of(kinds),
-        )
+        specs = *specs_like((*self._own[:2], self.store.variable())), specs_of(kinds)
         key = call, kinds, options, policy.options, reader
         return shared(policy.objective.settings, key, partial(Graph, for_any_layer, *specs))
 

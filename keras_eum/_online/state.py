@@ -30,17 +30,8 @@ from keras_eum._rows.confusion import Counts
 from keras_eum._rows.tasks import TASKS, Task
 
 _VERSIONS = (1, 2)
-_HEADER = (
-    "version",
-    "task",
-    "labels",
-    "matrix",
-    "corrected",
-    "limits",
-    "decay",
-    "clock",
-    "waiting",
-)
+_HEADER: tuple[str, ...] = ("version", "task", "labels", "matrix", "corrected", "limits")
+_HEADER += ("decay", "clock", "waiting")
 DECAY = _HEADER.index("decay")
 _PARTS: tuple[str, ...] = ("header", "labelled", "pending", "offsets", "multipliers")
 _PARTS_OF_VERSION_1 = len(_PARTS)

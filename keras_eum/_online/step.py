@@ -1,7 +1,5 @@
 """OMMA's calls as pure functions of a state and checked rows."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from keras_eum._base.backend import Tensor, tf

@@ -5,16 +5,14 @@ client's deadline or by any failing operation of the same call. So nothing runs 
 lock; and since deadlines remain, a call adds its change to the state, never writes over it.
 """
 
-from __future__ import annotations
-
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from keras_eum._base.backend import Tensor, after, on_host, tf
-from keras_eum._online.loading import loaded
+from keras_eum._online.handover import loaded
 from keras_eum._online.policy import Policy
 from keras_eum._online.state import Layout, State
 
@@ -38,7 +36,7 @@ class Locked:
     mutex: Callable[[], Tensor]
 
     @classmethod
-    def around(cls, variable: Any, policy: Policy) -> Locked:
+    def around(cls, variable: Any, policy: Policy) -> Self:
         mutex = partial(tf.raw_ops.MutexV2, shared_name=f"omma_{uuid.uuid4().hex}")
         return cls(policy.layout, policy.decays, lambda: variable.value, mutex)
 
@@ -91,7 +89,5 @@ class Passed:
 
     def commit(self, turn: Turn, state: State, outputs: Named) -> Named:
         version = 1 if self._vector.shape[0] == self.layout.size_of(1) else 2
-        return {
-            **outputs,
-            "state": self.layout.stored(self.layout.pack(state, turn.vector), version),
-        }
+        vector = self.layout.pack(state, turn.vector)
+        return {**outputs, "state": self.layout.stored(vector, version)}

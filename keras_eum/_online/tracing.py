@@ -1,7 +1,5 @@
 """OMMA's graphs: one for each kind of request, shared where layers compute the same."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable
 from functools import cache
@@ -66,6 +64,12 @@ def _fingerprint(function: Any) -> str:
     return digest(top, top.node)
 
 
+def call_flat(traced: Any, tensors: list[Tensor]) -> Any:
+    """Eagerly. Matching arguments to a signature would take longer than one row's decision."""
+    outputs = traced.inference_fn.call_flat(*tensors, *traced.captured_inputs)
+    return tf.nest.pack_sequence_as(traced.structured_outputs, outputs or [])
+
+
 def kinds_of(request: dict[str, Tensor]) -> tuple[tuple[str, Any], ...]:
     """Each part's name, with the shape and the dtype that its graph is traced for."""
     return tuple((name, (_shape(name, part), part.dtype)) for name, part in request.items())
@@ -73,6 +77,10 @@ def kinds_of(request: dict[str, Tensor]) -> tuple[tuple[str, Any], ...]:
 
 def specs_of(kinds: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
     return {name: tf.TensorSpec(*kind) for name, kind in kinds}
+
+
+def specs_like(tensors: Any) -> Any:
+    return tf.nest.map_structure(tf.type_spec_from_value, tensors)
 
 
 def _shape(name: str, tensor: Tensor) -> tuple[int | None, ...]:

@@ -1,7 +1,5 @@
 """From the lists, tables and tensors that people pass to arrays of numbers."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What a valid output, label or weight is, in operators that arrays and tensors share."""
 
-from __future__ import annotations
-
 from keras_eum._base.assertions import Check
 from keras_eum._base.backend import Tensor
 
@@ -9,6 +7,10 @@ from keras_eum._base.backend import Tensor
 _SUM_ROUNDING = 0.02
 _ROUNDING = 1e-6
 LABEL_REMEDY = "Encode the labels that way, or set `ignore_class` for those to leave out."
+_LOGITS_REMEDY = (
+    "For logits, pass from_logits=True to the function, layer or loss that reads them, or that "
+    "made the rule. For NaN, look at the model's inputs."
+)
 
 
 def flags(name: str, labels: Tensor, remedy: str) -> Check:
@@ -36,16 +38,7 @@ def weights(name: str, values: Tensor) -> Check:
 
 def outputs(name: str, values: Tensor, from_logits: bool) -> Check:
     if from_logits:
-        return Check(
-            values < float("inf"),
-            values,
-            f"`{name}` must hold finite logits",
-            "Look for NaN in the model's inputs, or lower the learning rate.",
-        )
-    return Check(
-        (values >= -_ROUNDING) & (values <= 1 + _ROUNDING),
-        values,
-        f"`{name}` must hold probabilities between 0 and 1",
-        "For logits, pass from_logits=True to the function, layer or loss that reads them, or "
-        "that made the rule. For NaN, look at the model's inputs.",
-    )
+        remedy = "Look for NaN in the model's inputs, or lower the learning rate."
+        return Check(values < float("inf"), values, f"`{name}` must hold finite logits", remedy)
+    holds = (values >= -_ROUNDING) & (values <= 1 + _ROUNDING)
+    return Check(holds, values, f"`{name}` must hold probabilities between 0 and 1", _LOGITS_REMEDY)

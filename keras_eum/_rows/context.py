@@ -1,7 +1,5 @@
 """Each row's named weights, such as its amount or its group."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any

@@ -4,9 +4,7 @@ Rows also repeat by chance, as in a table of flags, and a few records recur in a
 default row does. `docs/methods.md` says how they are told apart.
 """
 
-from __future__ import annotations
-
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -52,7 +50,7 @@ class _Distinct(NamedTuple):
     of_rows: np.ndarray  # which of them each of the table's rows is
 
     @classmethod
-    def of(cls, prints: Prints) -> _Distinct:
+    def of(cls, prints: Prints) -> Self:
         _, first, of_rows, sizes = np.unique(prints.examples, True, True, True)
         classes = np.unique(prints.labels[first], return_inverse=True)[1]
         _, rows, labels = np.unique(prints.rows[first], return_inverse=True, return_counts=True)

@@ -1,7 +1,5 @@
 """The labelled rows that a rule or a calibration is fitted to or judged on, as float64 arrays."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -34,19 +32,10 @@ def read_held_out(
     name: str = "probabilities",
     mask: Any = None,
 ) -> Rows:
-    rows = read_rows(
-        y_true,
-        outputs,
-        sample_weight,
-        task=check_task(task),
-        from_logits=from_logits,
-        ignore_class=arguments.optional_integer("ignore_class", ignore_class),
-        on_host=True,
-        name=name,
-        whole_rows=True,
-        saturate=True,
-        factors={"the mask": mask},
-    )
+    ignored = arguments.optional_integer("ignore_class", ignore_class)
+    options: Any = {"task": check_task(task), "from_logits": from_logits, "ignore_class": ignored}
+    options |= {"name": name, "factors": {"the mask": mask}, "whole_rows": True, "saturate": True}
+    rows = read_rows(y_true, outputs, sample_weight, on_host=True, **options)
     given, found = np.shape(outputs)[0], len(rows.labels)
     if groups is not None or found > given:  # an image's pixels are one unit
         units = np.arange(given) if groups is None else read_groups(groups, given)

@@ -1,7 +1,5 @@
 """Outputs with their labels, weights and masks, in any accepted shape."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A model's outputs, without labels."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from keras_eum._base.assertions import require_rows

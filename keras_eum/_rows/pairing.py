@@ -1,7 +1,5 @@
 """pandas pairs rows and columns by their labels, so its users do not expect pairing by position."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import Any

@@ -1,11 +1,9 @@
 """`Rows`: what the loss counts, and what rules, calibrations and reports are made from."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -36,7 +34,7 @@ class Rows:
     unrounded: Any = None  # the outputs as they came, where `outputs` are rounded to float32
 
     @classmethod
-    def joined(cls, parts: Sequence[Rows]) -> Rows:
+    def joined(cls, parts: Sequence[Self]) -> Self:
         names = "labels", "outputs", "weights"
         arrays: Any = {n: np.concatenate([getattr(part, n) for part in parts]) for n in names}
         return replace(parts[0], **arrays)
@@ -45,12 +43,12 @@ class Rows:
     def num_labels(self) -> int:
         return self.outputs.shape[-1]
 
-    def take(self, places: np.ndarray) -> Rows:
+    def take(self, places: np.ndarray) -> Self:
         names = "labels", "outputs", "weights", "units", "unrounded"
         arrays = {n: getattr(self, n)[places] for n in names if getattr(self, n) is not None}
         return replace(self, **arrays, context={n: one[places] for n, one in self.context.items()})
 
-    def with_probabilities(self, probabilities: np.ndarray) -> Rows:
+    def with_probabilities(self, probabilities: np.ndarray) -> Self:
         outputs = probabilities.astype("float64")
         return replace(self, outputs=outputs, unrounded=outputs, from_logits=False)
 
@@ -66,13 +64,13 @@ class Rows:
         """What the context multiplies each row's weight by, in each view."""
         return read_weights(self.context, views, self.outputs)[0]
 
-    def in_view(self, view: View) -> Rows:
+    def in_view(self, view: View) -> Self:
         if view and view not in self._views:
             self._views[view] = replace(self, weights=self.weights * self.weights_in([view]))
         return self._views[view] if view else self
 
     @cached_property
-    def _views(self) -> dict[View, Rows]:
+    def _views(self) -> dict[View, Self]:
         return {}
 
     @cached_property

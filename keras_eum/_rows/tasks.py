@@ -1,7 +1,5 @@
 """The three tasks: how shapes tell them apart, and how each turns logits into probabilities."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 import keras

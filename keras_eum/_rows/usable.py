@@ -1,7 +1,5 @@
 """Whether labelled scores can teach a rule or a calibration anything."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from keras_eum._rows.rows import Rows

@@ -1,7 +1,5 @@
 """From decided rows to an estimate for their population: exact, or by the jackknife."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

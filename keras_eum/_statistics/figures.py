@@ -1,7 +1,5 @@
 """What a report holds: each quantity's figures by name, and the table that they print as."""
 
-from __future__ import annotations
-
 import copy
 import math
 import re

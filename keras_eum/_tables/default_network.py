@@ -1,7 +1,5 @@
 """The estimator's own network, which follows the kind and the size of the table."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

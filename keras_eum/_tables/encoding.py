@@ -1,7 +1,5 @@
 """The layers before the networks, run on the host and a part of the rows at a time."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -3,8 +3,6 @@
 A vocabulary that a held-out row helped to choose would know that row better than any new one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """What each column of a pandas DataFrame is, and its values as the `Columns` layer takes them."""
 
-from __future__ import annotations
-
 import numbers
 from collections import Counter
 from typing import Any

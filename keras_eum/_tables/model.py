@@ -1,9 +1,7 @@
 """The estimator's `model_`, which reads a table as the estimator does."""
 
-from __future__ import annotations
-
 import json
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -24,7 +22,7 @@ class TableModel(Chain):
     _kinds = "null"
 
     @classmethod
-    def of(cls, layers: Any, columns: list[str] | None, kinds: frames.Kinds | None) -> TableModel:
+    def of(cls, layers: Any, columns: list[str] | None, kinds: frames.Kinds | None) -> Self:
         model = chained(*layers, columns=None if kinds else columns, kind=cls)
         model._kinds = json.dumps(kinds, default=str)  # noqa: SLF001 (a time zone goes by its name)
         return model
@@ -52,7 +50,7 @@ class TableModel(Chain):
         return {**super().get_config(), "kinds": self._kinds}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> TableModel:
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         model = super().from_config(config, custom_objects)
         model._kinds = config["kinds"]  # noqa: SLF001
         return model

@@ -1,7 +1,5 @@
 """Fits the `Standardize` layer to a table, dense or sparse."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any

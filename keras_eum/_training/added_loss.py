@@ -1,7 +1,5 @@
 """A second loss beside the utility's, on the same checked and weighted rows."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 
@@ -76,12 +74,9 @@ def weighted_sum(loss: Any, rows: Rows) -> Tensor:
     values = values if len(values.shape) == 2 else values[:, None]
     if weights.shape[-1] == 1:
         return ops.sum(weights * ops.mean(values, axis=-1, keepdims=True))
-    alike = values.shape[-1] > 1 or require(
-        weights == weights[:, :1],
-        rows.weights,
-        "`extra_loss` gives one value a row, so a row's labels must have one weight",
-        "Make it return a value for each label, without a mean over the last axis.",
-    )
+    problem = "`extra_loss` gives one value a row, so a row's labels must have one weight"
+    remedy = "Make it return a value for each label, without a mean over the last axis."
+    alike = values.shape[1] > 1 or require(weights == weights[:, :1], rows.weights, problem, remedy)
     return ops.where(alike, ops.sum(weights * values), float("nan"))
 
 

@@ -1,7 +1,5 @@
 """`UtilityLoss`: one minus the utility of a batch's soft counts."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -88,15 +86,9 @@ class UtilityLoss(keras.losses.Loss):
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
         # The base class would weight the finished scalar, and cast the labels.
-        rows = read_rows(
-            y_true,
-            y_pred,
-            sample_weight,
-            task=self.task,
-            from_logits=self.from_logits,
-            ignore_class=self.ignore_class,
-            factors=withheld_weights.for_loss(y_pred),
-        )
+        options: Any = {"from_logits": self.from_logits, "ignore_class": self.ignore_class}
+        factors = withheld_weights.for_loss(y_pred)
+        rows = read_rows(y_true, y_pred, sample_weight, task=self.task, factors=factors, **options)
         return self._of_rows(rows, y_pred, surrogates.price_source.get())
 
     def call(self, y_true: Any, y_pred: Any) -> Tensor:
@@ -159,12 +151,9 @@ class UtilityLoss(keras.losses.Loss):
         if rows.task != "multiclass" or self.from_logits:
             return True
         sums = ops.sum(rows.outputs, axis=-1, keepdims=True)
-        return require(
-            (ops.abs(sums - 1) < 0.05) | (rows.weights == 0),
-            sums,
-            "Each row of a multi-class `y_pred` must sum to 1",
-            "End the model with a softmax, or pass from_logits=True for logits.",
-        )
+        problem = "Each row of a multi-class `y_pred` must sum to 1"
+        remedy = "End the model with a softmax, or pass from_logits=True for logits."
+        return require((ops.abs(sums - 1) < 0.05) | (rows.weights == 0), sums, problem, remedy)
 
 
 def _with_gradient_of(surrogate: Tensor, value: Tensor) -> Tensor:

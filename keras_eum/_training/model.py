@@ -1,11 +1,9 @@
 """`EUMModel`: the EUM paper's objective around any network."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any
+from typing import Any, Self
 
 import keras
 from keras import ops
@@ -243,7 +241,7 @@ class EUMModel(BuildsFromOneReplica):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> EUMModel:
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         network = keras.saving.deserialize_keras_object(config["network"], custom_objects)
         return cls(**{**config, "network": network})
 

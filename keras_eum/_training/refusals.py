@@ -1,7 +1,5 @@
 """Carries a failed check out of a compiled training step, and ends `fit` with its error."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import keras

@@ -4,8 +4,6 @@ Each is a plain sum over rows. Replicas that share the prices therefore add up t
 device's gradient, and no gradient has to pass through an all-reduce.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextvars import ContextVar
 

@@ -3,8 +3,6 @@
 On stratified batches the weights carry the priors, so counts without them are of another mix.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from keras_eum._base import keras_private

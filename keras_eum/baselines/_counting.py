@@ -1,7 +1,5 @@
 """Rivals that keep OMMA's counts, and differ only in the gain."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import keras

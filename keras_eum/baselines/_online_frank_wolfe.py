@@ -1,7 +1,5 @@
 """Online Frank-Wolfe: solves again on all rows so far, at growing gaps."""
 
-from __future__ import annotations
-
 import math
 import threading
 from collections import defaultdict

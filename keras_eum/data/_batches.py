@@ -1,7 +1,5 @@
 """Stratified batches from data that can be indexed by row."""
 
-from __future__ import annotations
-
 import math
 import weakref
 from collections.abc import Callable
@@ -10,14 +8,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from keras_eum._base import arguments
 from keras_eum._base.assertions import require
 from keras_eum._base.backend import Tensor, tf
 from keras_eum._rows import checks
 from keras_eum._rows.arrays import as_numeric_array
 from keras_eum._rows.pairing import check_paired, column_names, in_column_order
 from keras_eum._rows.tasks import Task, check_task
-from keras_eum.data._epochs import epochs, shared_seed
+from keras_eum.data._epochs import Epochs
 from keras_eum.data._lookup import is_large, lookup, uncopied
 from keras_eum.data._quotas import ClassPlan, LabelPlan
 from keras_eum.data._strata import has_heads, head_of, read_strata
@@ -74,23 +71,19 @@ def stratified_batches(
         raise TypeError(
             "`x` is a tf.data.Dataset, which has no row numbers. Use `stratified_stream`."
         )
-    batch_size = arguments.integer(
-        "batch_size", batch_size, least=1, most=arguments.MOST_BATCH_ROWS
-    )
-    balance = arguments.number("balance", balance, least=0, most=1)
-    seed, source = shared_seed(seed, input_context), (_loosely_held(x), y)
+    epochs, source = Epochs(batch_size, balance, seed, input_context), (_loosely_held(x), y)
     check_paired(x=x, y=y, sample_weight=sample_weight)
     sample_weight = in_column_order("sample_weight", sample_weight, column_names(y))
     head = read_head(head_of("y", y, stratify_by))
     strata = read_strata("y", head, check_task(task))
     y = y if has_heads(y, stratify_by) else head
-    num_rows = head.shape[0]
+    num_rows, batch_size = head.shape[0], epochs.batch_size
     steps = math.ceil(num_rows / batch_size)
     with tf.device("CPU"):
         find = lookup("x", x, num_rows), lookup("y", y, num_rows)
         own_weights = _own_weights(sample_weight, head.shape[:1] if y is not head else y.shape)
         planner = LabelPlan if sparse.issparse(strata) else ClassPlan
-        plan = planner(strata, batch_size, balance, np.random.default_rng(seed))
+        plan = planner(strata, batch_size, epochs.balance, np.random.default_rng(epochs.seed))
 
     def fetch(rows: Tensor, weights: Tensor) -> tuple[Any, Tensor, Tensor]:
         if own_weights is not None:
@@ -102,14 +95,7 @@ def stratified_batches(
         shape = [None, batch_size]
         return tf.ensure_shape(rows, shape), tf.ensure_shape(tf.cast(weights, tf.float32), shape)
 
-    batches = epochs(
-        lambda key: plan.epoch(key, steps).map(fixed).unbatch(),
-        fetch,
-        steps=steps,
-        batch_size=batch_size,
-        seed=seed,
-        input_context=input_context,
-    )
+    batches = epochs.of(lambda key: plan.epoch(key, steps).map(fixed).unbatch(), fetch, steps)
     batches = uncopied(batches) if is_large(x) else batches
     _sources[batches] = source
     return batches

@@ -1,7 +1,5 @@
 """One pass over a stream before sampling: it counts the classes, and finds faults early."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

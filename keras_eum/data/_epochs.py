@@ -1,7 +1,5 @@
 """What both samplers do around an epoch: seed it, shard it and state its length."""
 
-from __future__ import annotations
-
 import json
 import os
 import secrets
@@ -24,28 +22,26 @@ def shared_seed(seed: int | None, input_context: Any) -> int:
     return secrets.randbits(62)
 
 
-def epochs(
-    one_epoch: Callable[[Tensor], Any],
-    fetch: Callable[..., Any],
-    *,
-    steps: int,
-    batch_size: int,
-    seed: int,
-    input_context: Any,
-) -> Any:
-    """`one_epoch(key)` with a new key on each pass. `fetch` sees this worker's rows only."""
-    batches = _epoch_keys(seed).take(1).flat_map(one_epoch)
-    policy = tf.data.experimental.AutoShardPolicy.DATA
-    if input_context is not None:
-        batches, local_replicas = _own_replicas(batches, batch_size, input_context)
-        steps *= local_replicas
-        policy = tf.data.experimental.AutoShardPolicy.OFF
-    options = tf.data.Options()
-    options.experimental_distribute.auto_shard_policy = policy
-    # Nothing here needs tuning, and closing an iterator can wait many seconds for the tuner.
-    options.autotune.enabled = False
-    batches = batches.map(fetch).apply(tf.data.experimental.assert_cardinality(steps))
-    return batches.prefetch(2).with_options(options)
+class Epochs:
+    def __init__(self, batch_size: Any, balance: Any, seed: Any, input_context: Any) -> None:
+        most = arguments.MOST_BATCH_ROWS
+        self.batch_size = arguments.integer("batch_size", batch_size, least=1, most=most)
+        self.balance = arguments.number("balance", balance, least=0, most=1)
+        self.seed, self._context = shared_seed(seed, input_context), input_context
+
+    def of(self, one_epoch: Callable[[Tensor], Any], fetch: Callable[..., Any], steps: int) -> Any:
+        """`one_epoch(key)` with a new key on each pass. `fetch` sees this worker's rows only."""
+        batches = _epoch_keys(self.seed).take(1).flat_map(one_epoch)
+        policy = tf.data.experimental.AutoShardPolicy.DATA
+        if self._context is not None:
+            batches, local_replicas = _own_replicas(batches, self.batch_size, self._context)
+            steps, policy = steps * local_replicas, tf.data.experimental.AutoShardPolicy.OFF
+        options = tf.data.Options()
+        options.experimental_distribute.auto_shard_policy = policy
+        # Nothing here needs tuning, and closing an iterator can wait many seconds for the tuner.
+        options.autotune.enabled = False
+        batches = batches.map(fetch).apply(tf.data.experimental.assert_cardinality(steps))
+        return batches.prefetch(2).with_options(options)
 
 
 def _epoch_keys(seed: int) -> Any:

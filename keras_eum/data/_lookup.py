@@ -1,7 +1,5 @@
 """Row lookup in arrays, DataFrames, sparse matrices and memory maps."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Which rows a batch takes, and their weights. Many batches are planned in one call."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """From labels to what rows are sampled by, for both samplers."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
@@ -59,7 +57,7 @@ def read_strata(name: str, y: Any, task: Task | None, most_classes: int | None =
     if y.ndim == 1 or y.shape[1] == 1:
         values = (y.toarray() if sparse.issparse(y) else y).reshape(-1)
         require(*_one_column(name, values, task, most_classes))
-        return values >= _POSITIVE if task in ("binary", "multilabel") else values
+        return _classes(values, task)
     multilabel = is_multilabel(y.shape[1], task)
     flags = sparse.csr_matrix(y if sparse.issparse(y) or y.itemsize != 2 else y.astype("float32"))
     flags = flags.astype("float32")
@@ -68,11 +66,8 @@ def read_strata(name: str, y: Any, task: Task | None, most_classes: int | None =
     if multilabel:
         return (flags >= _POSITIVE).astype("float32")
     sums = np.asarray(flags.sum(axis=1)).ravel()
-    require(
-        *checks.distributions(
-            name, sums, "Give each row exactly one class, or pass task='multilabel'."
-        )
-    )
+    remedy = "Give each row exactly one class, or pass task='multilabel'."
+    require(*checks.distributions(name, sums, remedy))
     return np.asarray(flags.argmax(axis=1)).ravel()
 
 
@@ -82,18 +77,18 @@ def strata_in_graph(name: str, y: Tensor, task: Task | None) -> Tensor:
     if y.shape[1:].num_elements() == 1:
         values = tf.reshape(values, [-1])
         found = [_one_column(name, values, task, None)]
-        strata = tf.cast(
-            values >= _POSITIVE if task in ("binary", "multilabel") else values, tf.int64
-        )
+        strata = tf.cast(_classes(values, task), tf.int64)
     elif task == "multilabel":
-        found, strata = (
-            [checks.flags(name, values, _REMEDY)],
-            tf.cast(values >= _POSITIVE, tf.float64),
-        )
+        found = [checks.flags(name, values, _REMEDY)]
+        strata = tf.cast(values >= _POSITIVE, tf.float64)
     else:
         sums, strata = tf.reduce_sum(values, axis=-1), tf.argmax(values, axis=-1)
         found = [checks.flags(name, values, _REMEDY), checks.distributions(name, sums, _REMEDY)]
     return after([assertion(*check) for check in found], strata)
+
+
+def _classes(values: Tensor, task: Task | None) -> Tensor:
+    return values >= _POSITIVE if task in ("binary", "multilabel") else values
 
 
 def _one_column(name: str, values: Tensor, task: Task | None, most_classes: int | None) -> Check:

@@ -1,7 +1,5 @@
 """Stratified batches from datasets that can only be read in order."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +11,7 @@ from keras_eum._base.assertions import assertion
 from keras_eum._base.backend import Tensor, after, tf
 from keras_eum._rows.tasks import Task, check_task
 from keras_eum.data._census import Census
-from keras_eum.data._epochs import epochs, shared_seed
+from keras_eum.data._epochs import Epochs
 from keras_eum.data._quotas import Quotas, label_rates, step_chunks, uniform
 from keras_eum.data._strata import head_of, strata_in_graph
 
@@ -63,12 +61,9 @@ def stratified_stream(
         input_context: As in `stratified_batches`.
         stratify_by: As in `stratified_batches`.
     """
-    batch_size = arguments.integer(
-        "batch_size", batch_size, least=1, most=arguments.MOST_BATCH_ROWS
-    )
-    balance = arguments.number("balance", balance, least=0, most=1)
+    epochs = Epochs(batch_size, balance, seed, input_context)
+    batch_size, balance = epochs.batch_size, epochs.balance
     buffer_size = arguments.integer("buffer_size", buffer_size, least=1)
-    seed = shared_seed(seed, input_context)
     census = Census(dataset, check_task(task), stratify_by)
     counts = census.counts(class_counts)
     num_rows = counts[-1] if census.multilabel else counts.sum()
@@ -94,12 +89,8 @@ def stratified_stream(
         return batches.map(lambda x, y: (x, y, tf.cast(1 / rate_of(y), tf.float32)))
 
     def of_class(index: int, drawn: float, key: Tensor) -> Any:
-        count = counts[index]
-        rows = (
-            census.sources[index]
-            if census.per_class
-            else _of_class(dataset, index, counts, strata_of)
-        )
+        count, is_own = counts[index], census.per_class
+        rows = census.sources[index] if is_own else _of_class(dataset, index, counts, strata_of)
         if count <= buffer_size:
             return _ending_in_error(_shuffled(rows.cache(), count, key).repeat())
         passes = math.ceil(drawn / count)
@@ -120,14 +111,7 @@ def stratified_stream(
         batches = tf.data.Dataset.zip(rows.batch(batch_size, drop_remainder=True), weights)
         return batches.map(lambda xy, w: (*xy, tf.ensure_shape(w, [batch_size])))
 
-    return epochs(
-        by_label if census.multilabel else by_class,
-        lambda *batch: batch,
-        steps=steps,
-        batch_size=batch_size,
-        seed=seed,
-        input_context=input_context,
-    )
+    return epochs.of(by_label if census.multilabel else by_class, lambda *batch: batch, steps)
 
 
 def _of_class(

@@ -4,8 +4,6 @@ Candidates are tested in an order that the tested labels did not choose, from sa
 one fails. A wrong one is then passed only if the first wrong one is, which one test controls.
 """
 
-from __future__ import annotations
-
 import bisect
 import math
 from collections.abc import Callable, Sequence
@@ -26,9 +24,8 @@ from keras_eum._statistics.intervals import Estimate, Rate
 from keras_eum.decisions._choice import best_rule
 from keras_eum.decisions._frank_wolfe import mixture_rule
 from keras_eum.decisions._problem import Problem
-from keras_eum.decisions._search import best
 from keras_eum.decisions._sweeps import ThresholdSweeps, sweeps_for
-from keras_eum.decisions._sweeps.base import SHRINKAGE
+from keras_eum.decisions._sweeps.base import SHRINKAGE, best_place
 from keras_eum.layers._rule import DecisionRule
 from keras_eum.utilities import Constrained, Utility
 from keras_eum.utilities._rates import PRECISION
@@ -170,7 +167,7 @@ def _among_all_thresholds(
     judged = counts if others is None else ThresholdSweeps(others).counts_at_each(thresholds)
     values = np.where(passed, objective.parts[0].value(judged), -np.inf)
     # Among equals, the one that leaves the bounds the most room.
-    chosen = best(values, objective.violations(counts).max(axis=-1))
+    chosen = best_place(values, objective.violations(counts).max(axis=-1))
     return sweeps.rule(thresholds[chosen : chosen + 1])
 
 
@@ -233,7 +230,7 @@ def _along(path: _Path, problem: Problem, judge: Problem, risk: float, rows: int
         level = risk / len(path.starts)
         factor = min(_growth_needed(bounded, estimates(i), level) for i in range(path.length))
         raise _not_shown(problem, risk, rows, factor)
-    return path.rule(best(np.where(passed, values, -np.inf), order))
+    return path.rule(best_place(np.where(passed, values, -np.inf), order))
 
 
 def _in_sequence(

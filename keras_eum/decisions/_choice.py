@@ -1,7 +1,5 @@
 """Which kind of rule a goal gets, where the user does not say."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from keras_eum._goal.gains import select

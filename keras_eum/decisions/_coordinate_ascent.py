@@ -1,7 +1,5 @@
 """Block coordinate ascent: the best decisions for a known set of rows, without labels."""
 
-from __future__ import annotations
-
 import math
 from functools import reduce
 from typing import Any

@@ -3,15 +3,13 @@
 Prices stop short of that: at a bound, each row that is taken must push another out.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
 
 from keras_eum._goal.objective import Objective
 from keras_eum._rows.confusion import Counts, count
-from keras_eum.decisions import _search
+from keras_eum.decisions._sweeps.base import MOST_ENTRIES
 
 _MOST_MOVES = 96
 _MOST_EXCHANGES = 200
@@ -21,7 +19,7 @@ _TOLERANCE = 1e-9
 class Exchanges:
     def __init__(self, objective: Objective, p: np.ndarray) -> None:
         self._objective, self._p = objective, p
-        pairs = _search.MOST_ENTRIES // 4 // math.prod(objective.counts_shape)
+        pairs = MOST_ENTRIES // 4 // math.prod(objective.counts_shape)
         self._room = int(np.clip(math.isqrt(2 * pairs), 4, _MOST_MOVES))
 
     def improved(self, decisions: np.ndarray, gains: np.ndarray) -> tuple[float, np.ndarray]:

@@ -1,6 +1,6 @@
 """Frank-Wolfe over the confusion counts that some classifier can reach."""
 
-from __future__ import annotations
+from typing import Any
 
 import numpy as np
 
@@ -70,14 +70,9 @@ def mixed_rule(
     lines: list[Line], mixture: np.ndarray, objective: Objective, p: np.ndarray, from_logits: bool
 ) -> DecisionRule:
     used = np.flatnonzero(mixture > 1e-6)
-    return make_rule(
-        [lines[i] for i in used],
-        objective.task,
-        objective.top_k,
-        mixture=mixture[used] / mixture[used].sum(),
-        turns=turns_for(p) if len(used) > 1 else None,
-        from_logits=from_logits,
-    )
+    turns, weights = turns_for(p) if len(used) > 1 else None, mixture[used] / mixture[used].sum()
+    options: Any = {"mixture": weights, "turns": turns, "from_logits": from_logits}
+    return make_rule([lines[i] for i in used], objective.task, objective.top_k, **options)
 
 
 def plain_line(objective: Objective) -> Line:

@@ -1,7 +1,5 @@
 """`tune_thresholds` and `frank_wolfe`: from a user's labelled scores to a checked rule."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from keras_eum import utilities

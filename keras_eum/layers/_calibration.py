@@ -1,7 +1,5 @@
 """`Calibration`: makes a network's outputs the probabilities that OMMA needs."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import keras
@@ -60,17 +58,9 @@ class Calibration(keras.layers.Layer):
     def build(self, input_shape: Any) -> None:
         shape = (column_count("inputs", input_shape),)
         # A fitted scale is positive, so zeros tell that there is none, also in a saved file.
-        self._scale = self.add_weight(
-            shape=shape, initializer="zeros", trainable=False, name="scale"
-        )
-        self._offset = self.add_weight(
-            shape=shape, initializer="zeros", trainable=False, name="offset"
-        )
-        self._tails = self.add_weight(
-            shape=(len(_PLAIN_TAILS),),
-            initializer=lambda shape, dtype: ops.array(_PLAIN_TAILS, dtype),
-            trainable=False,
-            name="tails",
+        self._scale, self._offset, self._tails = (
+            self.add_weight(shape=own, initializer="zeros", trainable=False, name=name)
+            for name, own in (("scale", shape), ("offset", shape), ("tails", (len(_PLAIN_TAILS),)))
         )
 
     def adapt(

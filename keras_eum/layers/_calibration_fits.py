@@ -4,8 +4,6 @@ A slope `a` has the prior `k * (a - log a)`, in units of the slope that is expec
 convex, is infinite at zero, and keeps the fit finite where the classes separate.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Keeps a NaN feature from being decided: a ReLU or a max-pool may turn it into a number."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

@@ -1,10 +1,8 @@
 """`OMMA`: decides row by row for a utility, from the counts so far."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -17,7 +15,6 @@ from keras_eum._goal.gains import Line
 from keras_eum._goal.objective import SMOOTHING, Objective, views_of
 from keras_eum._goal.trade_offs import warn_if_gamed
 from keras_eum._online import handover, monitoring, step
-from keras_eum._online.loading import loaded
 from keras_eum._online.policy import Policy
 from keras_eum._online.requests import Reader, Request, from_arguments
 from keras_eum._online.runner import Runner
@@ -254,7 +251,7 @@ class OMMA(StreamingLayer):
             )
         self._running().change(handover.restarted)
 
-    def for_new_model(self, *, num_labels: int | None = None) -> OMMA:
+    def for_new_model(self, *, num_labels: int | None = None) -> Self:
         """A layer that goes on from this one, for a retrained model. This one does not change.
 
         It keeps the counts, and with them the rule, the bounds' balance and the report. It drops
@@ -287,7 +284,7 @@ class OMMA(StreamingLayer):
         Under a `Constrained` utility, the state must have been counted for the same bounds.
         """
         policy = self._policy(self.num_labels or Layout.of("state", state)[0].outputs)
-        vector = loaded(policy, policy.layout.accept("state", state))
+        vector = handover.loaded(policy, policy.layout.accept("state", state))
         self.build((None, policy.layout.outputs))
         self._running().overwrite(vector)
 

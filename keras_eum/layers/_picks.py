@@ -4,8 +4,6 @@ A hash would do as well on these very numbers, but gives another rule after one 
 last bits differ between devices and batch sizes.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from keras import ops
 

@@ -1,10 +1,8 @@
 """`DecisionRule`: a fixed map from probabilities to decisions."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -99,7 +97,7 @@ class DecisionRule(keras.layers.Layer):
         return {**super().get_config(), "stored": json.loads(self._stored)}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> DecisionRule:
+    def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(**_stored.rule_config(config))
 
     def _gains(self, inputs: Any) -> tuple[Tensor, Tensor]:

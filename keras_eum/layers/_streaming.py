@@ -1,7 +1,5 @@
 """What the layers that learn from a stream share."""
 
-from __future__ import annotations
-
 from typing import Any, TypeVar
 
 import keras

@@ -1,12 +1,10 @@
 """`EUMClassifier`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -38,13 +36,7 @@ from keras_eum._tables.model import TableModel, check_complete
 from keras_eum.data._batches import counted_rows
 from keras_eum.layers._gap_check import GapCheck
 from keras_eum.layers._rule import margins
-from keras_eum.sklearn._scoring import (
-    check_labels,
-    numbered,
-    positive_class,
-    scored_classes,
-    utility_score,
-)
+from keras_eum.sklearn import _scoring
 from keras_eum.utilities._lookup import UtilityLike
 
 _FLOATS = [np.float64, np.float32]
@@ -136,7 +128,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         self.confidence = confidence
         self.find_copies = find_copies
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> EUMClassifier:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Trains, calibrates and tunes the rule. A failure keeps the last fit.
 
         `groups` has an id for each row, such as its customer's. No group is split between folds.
@@ -179,17 +171,13 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         """The utility of `predict` on these rows."""
         check_paired(X=X, y=y, sample_weight=sample_weight)
         predicted = self.predict(X)
-        check_labels("y", y)
-        return utility_score(
-            in_column_order("y", y, self._label_names),
-            predicted,
-            utility=self.utility,
-            pos_label=self.classes_[self._positive] if self._task == "binary" else None,
-            classes=scored_classes(self.utility, self.classes_, y)
-            if self._task == "multiclass"
-            else self.classes_,
-            sample_weight=sample_weight,
-        )
+        _scoring.check_labels("y", y)
+        y, classes = in_column_order("y", y, self._label_names), self.classes_
+        pos_label = classes[self._positive] if self._task == "binary" else None
+        if self._task == "multiclass":
+            classes = _scoring.scored_classes(self.utility, classes, y)
+        options = {"pos_label": pos_label, "classes": classes, "sample_weight": sample_weight}
+        return _scoring.utility_score(y, predicted, utility=self.utility, **options)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(_stored.estimator_state(state, TableModel))
@@ -223,17 +211,12 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> None:
         arguments.integer("hidden_units", self.hidden_units, least=1, most=arguments.MOST_UNITS)
-        if isinstance(self.model, keras.layers.Layer) or not (
-            self.model is None or callable(self.model)
-        ):
-            raise TypeError(
-                "`model` must be a function (n_features, n_outputs) that returns a new Keras "
-                f"model, so that each fit starts afresh. Received: model={self.model!r}."
-            )
+        if self.model is not None:
+            networks.check_builder("model", self.model, " (n_features, n_outputs)")
         options = self.folds, self.validation_fraction, self.confidence, self.find_copies
         holding = plans.Holding.of(utilities.get(self.utility), *options)
         check_paired(X=X, y=y, sample_weight=sample_weight, groups=groups)
-        check_labels("y", y)
+        _scoring.check_labels("y", y)
         self._label_names, y = column_names(y), dense(validate_data(self, y=y, multi_output=True))
         table, kinds = self._table(X)
         check_consistent_length(X if self._kinds else table, y)
@@ -319,7 +302,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
             arguments.check_class_count("y", len(y), len(self.classes_))
         positive = None
         if task == "binary":
-            positive = positive_class(self.utility, self.classes_, self.pos_label)
+            positive = _scoring.positive_class(self.utility, self.classes_, self.pos_label)
             self._positive = self.classes_.tolist().index(positive)
             y = y == self._positive
         elif self.pos_label is not None:
@@ -334,7 +317,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         self._task = task
         columns = 1 if task == "binary" else len(self.classes_)
         return y.astype("int32"), Objective(
-            numbered(self.utility, self.classes_, positive), task, columns, top_k
+            _scoring.numbered(self.utility, self.classes_, positive), task, columns, top_k
         )
 
 

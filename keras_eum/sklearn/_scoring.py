@@ -1,7 +1,5 @@
 """scikit-learn's labels as ours, and utilities as its scorers."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Utilities made of one formula for a label, and a way to average it."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

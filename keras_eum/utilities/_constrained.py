@@ -1,10 +1,8 @@
 """A utility under floors and caps on other utilities."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
@@ -127,7 +125,7 @@ class Constrained(Utility):
         penalty = ops.sum(pressure * pressure, axis=-1) / (2 * stiffness)
         return self._objective._smooth(confusion) - penalty * self._unit(confusion)
 
-    def _tightened(self, part: float) -> Constrained:
+    def _tightened(self, part: float) -> Self:
         """Each bound moved that part of the way to the end of its range, or of its own size."""
 
         def moved(utility: Utility, bound: float, is_floor: bool) -> Limit:
@@ -137,7 +135,7 @@ class Constrained(Utility):
 
         return self._with_limits([moved(*limit[:3]) for limit in self._limits])
 
-    def _with_limits(self, limits: list[Limit]) -> Constrained:
+    def _with_limits(self, limits: list[Limit]) -> Self:
         other = copy.copy(self)
         other._limits = limits
         return other
@@ -149,7 +147,7 @@ class Constrained(Utility):
     def _numbered(self, classes: Sequence[Any]) -> Utility:
         return self._with_parts([part._numbered(classes) for part in self._parts])
 
-    def _with_parts(self, parts: list[Utility]) -> Constrained:
+    def _with_parts(self, parts: list[Utility]) -> Self:
         pairs = zip(self._limits, parts[1:], strict=True)
         other = self._with_limits([limit._replace(utility=utility) for limit, utility in pairs])
         other._parts, other._objective = parts, parts[0]

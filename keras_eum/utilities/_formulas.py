@@ -1,7 +1,5 @@
 """The formulas, on counts `(..., m)`. Each is 0 where scikit-learn has 0/0."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from keras_eum._base.backend import Tensor

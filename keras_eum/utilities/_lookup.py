@@ -1,7 +1,5 @@
 """The table of named utilities, and the way from any accepted form to a `Utility`."""
 
-from __future__ import annotations
-
 import copy
 import difflib
 from collections.abc import Callable
@@ -91,13 +89,8 @@ def _named_utilities() -> dict[str, Utility]:
             table.append(Averaged(name, of_rates, average, as_sklearn=False))
     for formula in (f.accuracy, f.mcc, f.kappa, f.quadratic_kappa):
         table.append(_SingleLabel(formula.__name__, formula))
-    table.append(
-        _SingleLabel(
-            "min_recall",
-            partial(f.of_class_recalls, mean=f.minimum),
-            smooth=partial(f.of_class_recalls, mean=f.soft_minimum),
-        )
-    )
+    least, soft = (partial(f.of_class_recalls, mean=one) for one in (f.minimum, f.soft_minimum))
+    table.append(_SingleLabel("min_recall", least, smooth=soft))
     return {utility.name: utility for utility in table}
 
 

@@ -1,7 +1,5 @@
 """The formulas that are a share of some rows. Exact tests and hard caps follow from their cells."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

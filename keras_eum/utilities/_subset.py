@@ -1,7 +1,5 @@
 """A built-in average over some of the classes or labels."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Sequence
 from typing import Any

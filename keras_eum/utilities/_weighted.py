@@ -1,7 +1,5 @@
 """A utility on counts in which each row has a named weight."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import keras

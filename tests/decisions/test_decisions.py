@@ -367,3 +367,8 @@ def test_heavy_negatives_do_not_make_the_positives_fewer():
     np.testing.assert_allclose(
         shrunk - shared, (own - shared) * y.sum(0) / (y.sum(0) + 10), atol=1e-4
     )
+
+
+def test_ascent_takes_a_users_function_of_one_column():
+    p, _ = stream("binary", 300)
+    np.testing.assert_array_equal(*(block_coordinate_ascent(one, p) for one in (own_f1, "f1")))

@@ -186,3 +186,16 @@ def test_single_batches_are_traced_once_with_several_steps_per_execution():
         model.train_on_batch(x, y), model.test_on_batch(x, y)
         counts.append(len(traces))
     assert counts[0] == counts[-1] > 0
+
+
+@pytest.mark.parametrize("before", ["nothing", "evaluate", "fit"])
+@pytest.mark.slow
+def test_class_weights_are_refused_on_replicas(before):
+    x, y = table("binary", 32)
+    with mirrored(2).scope():
+        model = eum.EUMModel(network("binary"), weight_decay=0)
+        model.compile("sgd", eum.losses.UtilityLoss("f1"))
+    if before != "nothing":
+        getattr(model, before)(x, y, verbose=0)
+    with pytest.raises(ValueError, match="class_weight"):
+        model.fit(x, y, class_weight={0: 1, 1: 9}, verbose=0)

@@ -1,14 +1,16 @@
-"""Exact tests and hard caps follow from what a utility declares, and not from its name."""
+"""Exact tests and hard caps follow from which rate a utility is, and not from its name."""
 
 import numpy as np
 import pytest
+from keras import ops
+from scipy import stats
 
 import keras_eum as eum
 from keras_eum.utilities import Confusion, Constrained
 from keras_eum.utilities._lookup import NAMED
 from tests.support import stream
 
-RATES = [name for name, utility in NAMED.items() if utility._rate()]
+RATES = [name for name, utility in NAMED.items() if utility._rate() and "_m" not in name]
 
 
 def renamed(name, to):
@@ -50,3 +52,42 @@ def test_a_cap_of_another_name_holds_at_every_row():
     goal = Constrained("recall", at_most=[(renamed("positive_rate", "workload"), 0.05)])
     decisions = eum.layers.OMMA(goal).decide(np.linspace(0.5, 1, 400)).numpy()
     assert (np.cumsum(decisions) <= 0.05 * np.arange(1, 401) + 5).all()
+
+
+def flagged(c):
+    return ops.mean(c.tp + c.fp)
+
+
+def caught(c):
+    return ops.sum(c.tp[-1] / (c.tp[-1] + c.fn[-1]))
+
+
+@pytest.mark.parametrize("task", ["binary", "multiclass"])
+def test_a_users_own_rate_gets_the_exact_interval(task):
+    p, y = stream("binary", 500)
+    decisions = (p[:, 0] > 0.3).astype(int)
+    found = eum.report(caught, y, decisions, task=task)["caught"]
+    wanted = stats.binomtest(int(decisions @ y), int(y.sum())).proportion_ci()
+    assert found["exact"] and (found["low"], found["high"]) == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize(
+    "nearly",
+    [
+        lambda c: caught(c) * 1.001,
+        lambda c: ops.sum(c.tp / (c.tp + c.fn + 1e-5)),
+        lambda c: ops.where(flagged(c) > 1e-3, caught(c), 0),
+    ],
+)
+def test_a_function_that_is_nearly_a_rate_is_not_taken_for_one(nearly):
+    p, y = stream("binary", 500)
+    assert not eum.report(nearly, y, p > 0.3)["utility"]["exact"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "columns"), [("binary", 1), ("multilabel", 3)])
+def test_a_cap_on_a_users_own_flagged_share_holds_at_every_row(task, columns):
+    goal = Constrained("recall" if columns == 1 else "recall_micro", at_most=[(flagged, 0.05)])
+    p = np.linspace(0.5, 1, 400 * columns).reshape(400, columns)
+    flags = eum.layers.OMMA(goal, task=task).decide(p).numpy().mean(axis=1)
+    assert flags.sum() > 10 and (np.cumsum(flags) <= 0.05 * np.arange(1, 401) + 5).all()

@@ -1,7 +1,5 @@
 """A piecewise-linear encoding, with which a network can tell close values apart."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import keras

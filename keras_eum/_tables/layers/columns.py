@@ -1,7 +1,5 @@
 """Raw columns by name in, one numeric matrix out. Strings need TensorFlow, on any backend."""
 
-from __future__ import annotations
-
 import json
 import math
 from typing import Any

@@ -1,9 +1,7 @@
 """Brings numeric columns of any unit and origin to the scale that a network trains on."""
 
-from __future__ import annotations
-
 import json
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -53,7 +51,7 @@ class Standardize(keras.layers.Layer):
         self.fills_gaps, self.has_bag = gaps is not None, bool(bag)
         self._padding, self.width = padding, len(centres) + len(levels) + len(self._gaps) + padding
 
-    def padded_to(self, width: int) -> Standardize:
+    def padded_to(self, width: int) -> Self:
         padding = self._padding + width - self.width
         return Standardize(**json.loads(self._settings), padding=padding, dtype=self.dtype)
 

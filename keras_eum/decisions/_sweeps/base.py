@@ -1,7 +1,5 @@
 """What every kind of sweep offers, and the tuning that follows from it."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 
 import numpy as np
@@ -10,6 +8,9 @@ from keras_eum.decisions._problem import Problem
 from keras_eum.layers._rule import DecisionRule
 
 SHRINKAGE = 10.0
+MOST_ROUNDS = 20
+MOST_ENTRIES = 2**21  # in one array of candidate counts
+_SPREAD = 128  # far candidates, so that a level can leave a poor start
 
 
 class Sweeps(ABC):
@@ -65,3 +66,18 @@ class Sweeps(ABC):
         """A rule that lasts until the next trial."""
         self._trial = self.rule(levels, self._trial)
         return self._trial
+
+
+def best_place(values: np.ndarray, distance: np.ndarray) -> int:
+    """The best value; among equals, the least move."""
+    values = np.where(np.isnan(values), -np.inf, values)
+    top = values.max()
+    return int(np.argmin(np.where(values >= top - 1e-13 * abs(top), distance, np.inf)))
+
+
+def shortlist(distance: np.ndarray, room: int) -> np.ndarray:
+    """The places of the `room` nearest candidates, and of an even spread of the others."""
+    if len(distance) <= 2 * room:
+        return np.arange(len(distance))
+    nearest = np.argpartition(distance, room)[:room]
+    return np.union1d(nearest, np.linspace(0, len(distance) - 1, min(room, _SPREAD)).astype(int))

@@ -1,7 +1,5 @@
 """Ascent on an offset for each class or label, where each row takes its highest scores."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -11,9 +9,14 @@ from keras_eum._goal.gains import Line, select
 from keras_eum._rows.confusion import Counts
 from keras_eum._rows.held_out import finite_range
 from keras_eum._rows.rows import Rows
-from keras_eum.decisions import _search
 from keras_eum.decisions._problem import Problem
-from keras_eum.decisions._sweeps.base import Sweeps
+from keras_eum.decisions._sweeps.base import (
+    MOST_ENTRIES,
+    MOST_ROUNDS,
+    Sweeps,
+    best_place,
+    shortlist,
+)
 from keras_eum.layers._rule import DecisionRule, make_rule
 
 # Candidate counts for one label that cost next to nothing. Beyond that, only cuts within a few
@@ -41,7 +44,7 @@ class OffsetSweeps(Sweeps):
         rarity = -np.log(np.maximum(self._support, self._support[self._support > 0].min()))
         predictions = ((self._scores + power * rarity).argmax(axis=1) for power in powers)
         tallies = np.concatenate([self._tally(predicted) for predicted in predictions])
-        return powers[_search.best(self._values(tallies), abs(powers))] * rarity
+        return powers[best_place(self._values(tallies), abs(powers))] * rarity
 
     def decisions(self, levels: np.ndarray) -> np.ndarray:
         return select(self._scores + levels, self._budget)
@@ -62,17 +65,14 @@ class OffsetSweeps(Sweeps):
             return offsets
         leaders = self._leaders(self._scores + offsets)
         unmoved = 0
-        for j in np.tile(np.arange(len(offsets)), _search.MOST_ROUNDS):
+        for j in np.tile(np.arange(len(offsets)), MOST_ROUNDS):
             before, offsets[j] = offsets[j], self._best_offset(offsets, j, leaders)
             unmoved = unmoved + 1 if offsets[j] == before else 0
             if unmoved == len(offsets):
                 break
             if not unmoved:
-                last = leaders[:, -1]
-                enters = (
-                    self._scores[:, j] + offsets[j]
-                    >= self._scores[self._each_row, last] + offsets[last]
-                )
+                weakest = self._scores[self._each_row, leaders[:, -1]] + offsets[leaders[:, -1]]
+                enters = self._scores[:, j] + offsets[j] >= weakest
                 stale = enters | (leaders == j).any(axis=1)
                 leaders[stale] = self._leaders(self._scores[stale] + offsets)
         return offsets
@@ -97,15 +97,15 @@ class OffsetSweeps(Sweeps):
         cuts = ((levels[1:] + levels[:-1]) / 2)[np.diff(levels) > margins]
         cuts = np.concatenate([[levels[0] - 1], cuts, [levels[-1] + 1]])
         wanted = max(_CHEAP_ENTRIES // len(offsets), _REACH * int(max(self._sizes[j], holds.sum())))
-        fitting = _search.MOST_ENTRIES // 4 // math.prod(self._objective.counts_shape)
-        cuts = cuts[_search.shortlist(abs(cuts - offsets[j]), max(32, min(wanted, fitting)))]
+        fitting = MOST_ENTRIES // 4 // math.prod(self._objective.counts_shape)
+        cuts = cuts[shortlist(abs(cuts - offsets[j]), max(32, min(wanted, fitting)))]
         cuts = np.union1d(cuts, offsets[j : j + 1])
         bins, size = np.searchsorted(cuts, needed, side="right"), len(cuts) + 1
         moves = self._tally(np.full_like(rival, j), bins, size) - self._tally(rival, bins, size)
         chosen = np.where(leaders[:, :-1] == j, rival[:, None], leaders[:, :-1])
         without = sum(self._tally(column) for column in chosen.T)
         values = self._values(without + np.cumsum(moves, axis=0)[:-1])
-        return cuts[_search.best(values, abs(cuts - offsets[j]))]
+        return cuts[best_place(values, abs(cuts - offsets[j]))]
 
     def _tally(self, predicted: np.ndarray, bins: Any = 0, size: int = 1) -> np.ndarray:
         """For each bin: the matrix, or the weight of wrong and of right predictions."""

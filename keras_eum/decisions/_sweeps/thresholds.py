@@ -1,7 +1,5 @@
 """The utility at every cut of one label's scores, and ascent on that."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -12,9 +10,14 @@ from keras_eum._goal.objective import Objective
 from keras_eum._rows.confusion import Counts
 from keras_eum._rows.held_out import finite_range
 from keras_eum._rows.outputs import LARGEST_LOGIT
-from keras_eum.decisions import _search
 from keras_eum.decisions._problem import Problem
-from keras_eum.decisions._sweeps.base import Sweeps
+from keras_eum.decisions._sweeps.base import (
+    MOST_ENTRIES,
+    MOST_ROUNDS,
+    Sweeps,
+    best_place,
+    shortlist,
+)
 from keras_eum.layers._rule import DecisionRule, make_rule
 
 _SHARED_CUTS = 256
@@ -90,7 +93,7 @@ class ThresholdSweeps(Sweeps):
         quantiles = (np.quantile(pool, levels) for pool in self._pools if pool.size)
         grid = np.concatenate([[plain, self.scale.highest], *quantiles])
         values = self._objective.value(self.counts_at_each(grid))
-        return np.full(m, grid[_search.best(values, abs(grid - plain))])
+        return np.full(m, grid[best_place(values, abs(grid - plain))])
 
     def decisions(self, levels: np.ndarray) -> np.ndarray:
         return (self._rows.outputs >= levels).astype("float64")
@@ -109,17 +112,15 @@ class ThresholdSweeps(Sweeps):
     def ascend(self, start: np.ndarray) -> np.ndarray:
         thresholds, m = start.copy(), len(start)
         counts = np.stack([self._counts_at(j, start[j]) for j in range(m)], axis=-1)
-        for _ in range(_search.MOST_ROUNDS):
+        for _ in range(MOST_ROUNDS):
             before = counts.copy()
             for j, (cuts, options) in enumerate(self.cuts):
-                listed = _search.shortlist(abs(cuts - thresholds[j]), self._room)
+                listed = shortlist(abs(cuts - thresholds[j]), self._room)
                 cuts, options = cuts[listed], options[:, listed]
-                chunks = np.array_split(
-                    options, 1 + options.size * m // (16 * _search.MOST_ENTRIES), 1
-                )
+                chunks = np.array_split(options, 1 + options.size * m // (16 * MOST_ENTRIES), 1)
                 values = np.concatenate([self._values_with(counts, j, c) for c in chunks])
                 stays = (options == counts[:, j, None]).all(axis=0)
-                best = _search.best(values, np.where(stays, -1, abs(cuts - thresholds[j])))
+                best = best_place(values, np.where(stays, -1, abs(cuts - thresholds[j])))
                 if m == 1 or not stays[best]:
                     thresholds[j], counts[:, j] = cuts[best], options[:, best]
             if m == 1 or self._objective.separable or np.array_equal(before, counts):

@@ -4,16 +4,13 @@ Levels are `(1, 2, views)`: the slopes, and the offsets. Along any line through 
 sides one at a time, so a sweep is as exact as that of a threshold.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from keras_eum._goal.gains import Line
 from keras_eum._goal.objective import SMOOTHING
 from keras_eum._rows.confusion import Counts
-from keras_eum.decisions import _search
 from keras_eum.decisions._problem import Problem
-from keras_eum.decisions._sweeps.base import Sweeps
+from keras_eum.decisions._sweeps.base import MOST_ROUNDS, Sweeps, best_place
 from keras_eum.decisions._sweeps.thresholds import ProbabilityScale, cuts_of
 from keras_eum.layers._rule import DecisionRule, make_rule
 
@@ -38,14 +35,14 @@ class ViewSweeps(Sweeps):
         cuts, cells = cuts_of(self._p, self._labels, self._weights.T, ProbabilityScale())
         distances = abs(cuts - 0.5)
         distances[np.sum(np.unique(self._p) >= 0.5)] = -1
-        cut = cuts[_search.best(self._objective.value(Counts(cells.swapaxes(1, 2))), distances)]
+        cut = cuts[best_place(self._objective.value(Counts(cells.swapaxes(1, 2))), distances)]
         return np.outer([1, -cut], np.eye(len(self._objective.views))[0])[None]
 
     def ascend(self, start: np.ndarray) -> np.ndarray:
         """`start` stands unless something is better, so weights of 1 change nothing."""
         found = [self._polished(levels) for levels in (start, self._priced(start))]
         values = np.array([self._objective.value(self._counts(one)) for one in found])
-        return found[_search.best(values, np.arange(2))]
+        return found[best_place(values, np.arange(2))]
 
     def decisions(self, levels: np.ndarray) -> np.ndarray:
         return (self._gains(levels) >= 0).astype("float64")[:, None]
@@ -78,7 +75,7 @@ class ViewSweeps(Sweeps):
             margins = margins + is_settled * shortfalls
             counts = counts.plus(reached.plus(counts, -1.0), _DAMPING)
         values = np.array([objective.value(reached) for _, reached in tried])
-        return tried[_search.best(values, -np.arange(len(tried)))][0]
+        return tried[best_place(values, -np.arange(len(tried)))][0]
 
     def _moved(
         self, lines: np.ndarray, multipliers: np.ndarray, move: np.ndarray, margins: np.ndarray
@@ -95,14 +92,14 @@ class ViewSweeps(Sweeps):
 
     def _polished(self, levels: np.ndarray) -> np.ndarray:
         """Trusts the labels over the probabilities, but only along what the goal prices."""
-        for _ in range(_search.MOST_ROUNDS):
+        for _ in range(MOST_ROUNDS):
             before, counts = levels, self._counts(levels)
             own, *lines = self._lines(counts)
             offsets = (line * [[0], [1]] for line in (own, *lines) if line[:, 0].any())
             for direction in [*lines, *(line for line in offsets if line.any())]:
                 steps, options = self._sweep(levels, direction)
                 values = np.append(self._objective.value(counts), self._objective.value(options))
-                if best := _search.best(values, np.append(-1, abs(steps))):
+                if best := best_place(values, np.append(-1, abs(steps))):
                     levels = levels + steps[best - 1] * direction
                     counts = self._counts(levels)
             if levels is before:
