@@ -37,6 +37,7 @@ NAMES = (
     "scaling",
     "training_cost",
     "omma_cost",
+    "repeats",
 )
 THREAD_LIMITS = (
     "TF_NUM_INTRAOP_THREADS",

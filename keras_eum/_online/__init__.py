@@ -1,1 +1,1 @@
-"""OMMA's inside. A call goes down through `runner`, `step`, `dense` or `candidates`, `policy`."""
+"""OMMA's inside: `runner`, `chunks`, `step`, `dense` or `candidates`, and `policy`, in turn."""
