@@ -68,11 +68,6 @@ def calibration_weights(store: Any, plain_tails: Any) -> dict[str, Any]:
     return {"2": plain_tails, **{name: store[name] for name in store.keys()}}  # noqa: SIM118 (no dict)
 
 
-def chain_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Release 0.2.0 kept no names of columns."""
-    return {"columns": "null", **config}
-
-
 def estimator_state(state: dict[str, Any], table_model: Any) -> dict[str, Any]:
     """Release 0.1.0 trained one network and promised nothing. Both had a plain `model_`."""
     state = {"folds": 1, "confidence": None, "find_copies": True, **state}

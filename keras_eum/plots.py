@@ -98,8 +98,8 @@ def reliability_diagram(
     """
     n_bins = arguments.integer("n_bins", n_bins, least=1, most=arguments.MOST_BINS)
     rows = read_held_out(y_true, probabilities, sample_weight, task, from_logits)
-    parts = np.broadcast_arrays(rows.probabilities, rows.labels, rows.weights)
-    p, y, w = (part.ravel() for part in parts)
+    outputs = rows.probabilities if from_logits else rows.unrounded
+    p, y, w = (part.ravel() for part in np.broadcast_arrays(outputs, rows.labels, rows.weights))
     bins = np.searchsorted(np.linspace(0, 1, n_bins + 1)[1:-1], p)
     sums = np.array([np.bincount(bins, w * part, n_bins) for part in (1, p, y, w)])
     total, predicted, observed, squares = sums[:, sums[0] > 0]

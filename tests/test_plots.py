@@ -35,8 +35,10 @@ def test_a_constraint_shows_its_parts(ax):
     assert metrics.recall_score(y, p >= axes.lines[-1].get_xdata()[0]) >= 0.9
 
 
-def test_the_reliability_diagram_equals_scikit_learns(ax):
+@pytest.mark.parametrize("digits", [1, 9])
+def test_the_reliability_diagram_equals_scikit_learns(digits, ax):
     p, y = stream("binary", 2000)
+    p = p.astype("float64").round(digits)
     observed, predicted = calibration.calibration_curve(y, p[:, 0], n_bins=10)
     line = plots.reliability_diagram(y, p, ax=ax).lines[1]
     np.testing.assert_allclose(line.get_data(), [predicted, observed], rtol=1e-5)

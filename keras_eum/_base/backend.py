@@ -125,7 +125,7 @@ class Graph:
     ) -> None:
         options = {} if inline else {"experimental_attributes": {"_noinline": True}}
         untraced = tf.function(function, autograph=False, jit_compile=xla or None, **options)
-        self.traced = cache(partial(untraced.get_concrete_function, *specs))
+        self.traced: Callable[[], Any] = cache(partial(untraced.get_concrete_function, *specs))
 
 
 def on_one_thread() -> Any:

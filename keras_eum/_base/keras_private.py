@@ -27,11 +27,6 @@ def mask_of(outputs: Tensor) -> Tensor | None:
     return mask
 
 
-def set_mask(outputs: Tensor, mask: Tensor | None) -> None:
-    if mask is not None:
-        set_keras_mask(outputs, mask)
-
-
 def logits_of(probabilities: Tensor) -> Tensor | None:
     """The input of the sigmoid or softmax that made a tensor, where Keras kept it."""
     return getattr(probabilities, "_keras_logits", None)

@@ -15,7 +15,7 @@ from keras_eum._online import monitoring
 from keras_eum._online.handover import loaded
 from keras_eum._online.requests import Reader
 from keras_eum._online.runner import Runner
-from keras_eum._online.stores import Locked, Named, Passed
+from keras_eum._online.stores import Named, Passed
 from keras_eum._rows.outputs import as_probabilities
 from keras_eum._rows.tasks import resolve_task
 from keras_eum.layers._omma import OMMA, runner_of
@@ -228,7 +228,6 @@ class _Adapting:
 
     def _overwrite(self, vector: Tensor) -> Named:
         vector, store = loaded(self._runner.policy, vector), self._runner.store
-        assert isinstance(store, Locked)
         return self._stored(vector if self._external else store.overwrite(vector))
 
     def _stored(self, vector: Tensor) -> Named:

@@ -85,7 +85,7 @@ class BestRule(Judge):
     ) -> None:
         self._utility = utilities.get(utility)
         patience = arguments.optional_integer("patience", patience, least=1)
-        super().__init__(self._utility, lambda: self._problems()[0], best_decisions, patience)
+        super().__init__(self._utility, self._choosing, best_decisions, patience)
         self._given = {
             "task": check_task(task),
             "from_logits": from_logits,
@@ -134,6 +134,9 @@ class BestRule(Judge):
             pairs = zip(self._data[:2], names, strict=True)
             ordered = [in_column_order("validation_data", *pair) for pair in pairs]
             self._batches = _batches_of((*ordered, *self._data[2:]), self._size)
+
+    def _choosing(self) -> Problem:
+        return self._problems()[0]
 
     def _problems(self) -> tuple[Problem, Problem | None]:
         """The rows that choose the epoch, and any that are kept apart."""

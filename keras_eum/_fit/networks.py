@@ -10,7 +10,6 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_eum import _stored
 from keras_eum._base import keras_private
 from keras_eum._base.backend import Tensor, dtype_of, to_numpy
 from keras_eum._export.model_inputs import find_inputs
@@ -109,7 +108,8 @@ def mean_of(outputs: list[Tensor], task: Task, from_logits: bool) -> Tensor:
 class Chain(keras.Sequential):
     """Unlike a stock `Sequential`, it knows several inputs, and a DataFrame's columns by name."""
 
-    _columns = "null"  # as JSON, which Keras neither tracks nor misreads
+    # As JSON, which Keras neither tracks nor misreads. The kinds are those of a `TableModel`.
+    column_names = column_kinds = "null"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -119,11 +119,8 @@ class Chain(keras.Sequential):
     def inputs(self) -> list[Any]:
         return self.layers[0].inputs
 
-    def remember_columns(self, names: Any) -> None:
-        self._columns = json.dumps(names)
-
     def in_order(self, x: Any) -> Any:
-        return in_column_order("x", x, json.loads(self._columns))
+        return in_column_order("x", x, json.loads(self.column_names))
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(self.in_order(inputs), *args, **kwargs)
@@ -141,12 +138,13 @@ class Chain(keras.Sequential):
         return super().test_on_batch(self.in_order(x), *args, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "columns": self._columns}
+        return {**super().get_config(), "columns": self.column_names, "kinds": self.column_kinds}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
         model = super().from_config(config, custom_objects)
-        model.remember_columns(json.loads(_stored.chain_config(config)["columns"]))
+        model.column_names = config.get("columns", cls.column_names)
+        model.column_kinds = config.get("kinds", cls.column_kinds)
         return model
 
 
@@ -162,7 +160,7 @@ def chained(
         return keras.Sequential([inputs, network, *layers])
     else:
         model = kind([inputs, network, *layers])
-    model.remember_columns(columns)
+    model.column_names = json.dumps(columns)
     return model
 
 

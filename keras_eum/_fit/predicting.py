@@ -43,7 +43,7 @@ class Predictor:
             )
         x, y, weights = for_keras((*batch, None)[:3])
         outputs, mask = self._forward(x)
-        keras_private.set_mask(outputs, mask)
+        keras_private.set_keras_mask(outputs, mask)
         try:
             return read_rows(y, outputs, weights, **self._options)
         except ValueError as error:

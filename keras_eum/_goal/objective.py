@@ -28,6 +28,7 @@ from keras_eum.utilities._weighted import InColumn
 
 # Rows added to each cell, so that all have a price; and a trace, for a product to leave zero.
 SMOOTHING, TRACE = 0.3, 1e-6
+_TRIALS = 256  # labels' cells that a user's function is tried on
 
 
 def serialize(utility: Utility) -> Any:
@@ -92,8 +93,8 @@ class Objective:
         views: tuple[View, ...] = (),
     ) -> None:
         arguments.integer("num_labels", num_labels, most=arguments.MOST_LABELS)
-        self.utility = utility
-        self._formula = _in_columns(utility, views) if views else without_context(utility)
+        self.utility: Any = utility
+        self._formula: Any = _in_columns(utility, views) if views else without_context(utility)
         self.task, self.num_labels, self.top_k, self.views = task, num_labels, top_k, views
         # The columns of the counts, and the one that a part of a weighted goal reads.
         self.columns = len(views) or num_labels
@@ -139,14 +140,16 @@ class Objective:
 
     @cached_property
     def averaged_rate(self) -> _rates.RateKind | None:
-        """As a built-in utility declares it. A user's function is known by its values."""
-        if self.built_in:
+        """As a built-in utility declares it. A user's flagged share is known by its values."""
+        if self.built_in or self.limits or self.views or (self.budget and not self.is_two_way):
             return self.utility._rate()
-        if self.limits or self.views or not (self.is_two_way or self.task == "multilabel"):
-            return None
-        cells = _rates.tried_cells(1 if self.is_two_way else self.num_labels)
-        counts = self.from_cells(cells) if self.is_two_way else Counts(cells)
-        return _rates.matching(cells, self.value(counts))
+        labels = 1 if self.is_two_way else self.num_labels
+        # Shares go down to a millionth, to show a special case for rare cells.
+        cells = 10 ** np.random.default_rng(0).uniform(-6, 0, (4, 2 + _TRIALS // labels, labels))
+        cells /= cells.sum(axis=0)
+        values = self.value(self.from_cells(cells) if self.is_two_way else Counts(cells))
+        is_flagged_share = np.allclose(values, cells[:2].sum(axis=0).mean(axis=-1), atol=0)
+        return _rates.FLAGGED_SHARE if is_flagged_share else None
 
     @property
     def rate(self) -> _rates.RateKind | None:
@@ -185,7 +188,7 @@ class Objective:
         if is_array(shares[0]) and not self.built_in:
             return self._through_backend(self.smooth_value, shares, multipliers)
         confusion = shares.confusion(self.task)
-        if isinstance(self._formula, Constrained):
+        if self.limits:
             return self._formula._smooth(confusion, multipliers)
         return self._formula._smooth(confusion)
 
@@ -212,9 +215,7 @@ class Objective:
     @cached_property
     def parts(self) -> list[Objective]:
         """What is maximized, and then what each limit bounds."""
-        if not isinstance(self.utility, Constrained):
-            return [self]
-        return [self.sibling(part) for part in self.utility._parts]
+        return [self.sibling(part) for part in self.utility._parts] if self.limits else [self]
 
     @property
     def bounded(self) -> list[tuple[Limit, Objective]]:
@@ -242,11 +243,10 @@ class Objective:
 
     def combined(self, values: list[Tensor]) -> Tensor:
         """The value, from that of each of `parts`."""
-        return self.utility._rank(values) if isinstance(self.utility, Constrained) else values[0]
+        return self.utility._rank(values) if self.limits else values[0]
 
     def violations(self, counts: Counts) -> Tensor:
         """`(..., limits)`, each in its bound's scale, and positive where the bound is broken."""
-        assert isinstance(self._formula, Constrained)
         if is_array(counts[0]) and not self.built_in:
             return self._through_backend(self.violations, counts)
         return self._formula._violations(counts.shares.confusion(self.task))
@@ -257,19 +257,16 @@ class Objective:
         return limit.shortfall(self.parts[1 + place].smooth_value(counts.shares)) / limit.scale
 
     def penalty_unit(self, shares: Counts) -> Tensor:
-        assert isinstance(self._formula, Constrained)
         return self._formula._unit(shares.confusion(self.task))
 
     def tightened(self, part: float) -> Objective:
         """The same, with each bound that part of the way to a perfect score."""
-        assert isinstance(self.utility, Constrained)
         tightened = self.sibling(self.utility._tightened(part))
         tightened.parts = self.parts  # with what they have compiled
         return tightened
 
     def with_bounds(self, numbers: list[Tensor]) -> Objective:
         """For a graph that takes each bound, and after it its scale, as inputs."""
-        assert isinstance(self._formula, Constrained)
         other = copy.copy(self)
         each = zip(self._formula._limits, numbers[::2], numbers[1::2], strict=True)
         other.limits = [one._replace(bound=bound, given_scale=scale) for one, bound, scale in each]

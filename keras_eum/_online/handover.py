@@ -17,18 +17,14 @@ _FEWEST_ROWS_IN_DEBT = 100
 def loaded(policy: Policy, stored: Tensor) -> Tensor:
     layout = policy.layout
     vector = tf.convert_to_tensor(layout.adopt("state", stored))
-    is_marked, vector = layout.is_marked(vector), layout.marked(vector)
-    if not policy.objective.limits:
-        return vector
-    state = layout.unpack(vector)
-    if tf.executing_eagerly() and not is_marked:
+    state, is_marked = layout.unpack(vector), layout.is_marked(vector)
+    if policy.objective.limits and tf.executing_eagerly() and not is_marked:
         _warn_if_in_debt(policy, Walk.of(state))
-    if not isinstance(policy.objective, Steered):
-        return vector
-    counts = policy.smoothed(Walk.of(state).counts)
-    upgraded = _stored.steered_multipliers(policy.objective, counts, state.multipliers)
-    multipliers = tf.where(is_marked, state.multipliers, upgraded)
-    return layout.pack(state._replace(multipliers=multipliers), vector)
+    if isinstance(policy.objective, Steered):
+        counts = policy.smoothed(Walk.of(state).counts)
+        upgraded = _stored.steered_multipliers(policy.objective, counts, state.multipliers)
+        state = state._replace(multipliers=tf.where(is_marked, state.multipliers, upgraded))
+    return layout.pack(state)
 
 
 def restarted(state: State) -> State:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_eum._online.state import Layout, State, check_one_goal, has_mark, unmarked
+from keras_eum._online.state import DECAY, Layout, State, check_one_goal, has_mark, unmarked
 
 
 def merge_states(common: Any, states: Sequence[Any]) -> np.ndarray:
@@ -85,4 +85,4 @@ def merge_states(common: Any, states: Sequence[Any]) -> np.ndarray:
     )
     # The multipliers are the replicas', and so must be the mark that tells how to read them.
     origin = next((one for one in vectors if has_mark(one)), common)
-    return layout.stored(layout.pack(merged, layout.widened(origin)))
+    return layout.stored(replace(layout, decay=origin[DECAY]).pack(merged))

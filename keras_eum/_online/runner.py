@@ -20,20 +20,23 @@ class Runner:
     """Not a Keras or TensorFlow object, so that neither tries to save its graphs."""
 
     def __init__(self, policy: Policy, reader: Reader, store: Locked | Passed) -> None:
-        self.policy, self.reader, self.store = policy, reader, store
+        self.policy, self.reader = policy, reader
+        self.store: Any = store
         self._graphs = Graphs()
 
     def run(self, call: Callable[..., Named], request: Request, **options: Any) -> Named:
         """Calls `Runner.peek`, `advance` or `feedback`: in the caller's graph, or in its own."""
         if call is not Runner.peek and replica_count() > 1:
             return replicas.on_all_rows(partial(self.run, call, **options), request)
-        if not tf.executing_eagerly():
+        # In Keras's stateless scope, the state may be a plain tensor.
+        variable: Any = self.store.variable() if tf.executing_eagerly() else None
+        if not hasattr(variable, "handle"):
             replicas.refuse_tpu()
             return tf.autograph.experimental.do_not_convert(call)(self, request, **options)
         key = call, kinds_of(request), tuple(options.items())
         try:
             graph = self._graphs.get(key, partial(self._graph, *key)).traced()
-            return call_flat(graph, [*self._own, *tf.nest.flatten(request)])
+            return call_flat(graph, [variable.handle, *self._own, *tf.nest.flatten(request)])
         except (tf.errors.InvalidArgumentError, ValueError) as error:
             failure = error
         self.check(request)
@@ -86,7 +89,6 @@ class Runner:
         self._graphs.get(edit, partial(Graph, edited)).traced()()
 
     def overwrite(self, vector: Tensor) -> None:
-        assert isinstance(self.store, Locked)
         make = partial(Graph, self.store.overwrite, tf.TensorSpec(vector.shape, tf.float64))
         self._graphs.get(None, make).traced()(tf.convert_to_tensor(vector))
 
@@ -96,21 +98,19 @@ class Runner:
 
     @cached_property
     def _own(self) -> tuple[Tensor, ...]:
-        """All that tells this layer from others that share its graphs."""
-        assert isinstance(self.store, Locked)
+        """Beside its variable, all that tells this layer from others that share its graphs."""
         with on_host():
-            return self.policy.numbers(), self.store.mutex(), self.store.variable().handle
+            return self.policy.numbers(), self.store.mutex(), tf.constant(self.store.layout.header)
 
     def _graph(self, call: Callable[..., Named], kinds: Any, options: Any) -> Graph:
         policy, reader, layout = self.policy, self.reader, self.store.layout
 
-        def for_any_layer(numbers: Tensor, mutex: Tensor, variable: Any, request: Request) -> Named:
-            given = policy.given(numbers)
-            store = Locked(layout, given.decays, lambda: variable, lambda: mutex)
+        def for_any_layer(variable: Any, own: tuple[Tensor, ...], request: Request) -> Named:
+            given, mutex, header = policy.given(own[0]), *own[1:]
+            store = Locked(layout, given.decays, lambda: variable, lambda: mutex, header)
             return call(Runner(given, reader, store), request, **dict(options))
 
-        assert isinstance(self.store, Locked)
-        specs = *specs_like((*self._own[:2], self.store.variable())), specs_of(kinds)
+        specs = *specs_like((self.store.variable(), self._own)), specs_of(kinds)
         key = call, kinds, options, policy.options, reader
         return shared(policy.objective.settings, key, partial(Graph, for_any_layer, *specs))
 

@@ -186,10 +186,6 @@ class Layout:
         """Calls that overlapped may each have taken the same rows off a count."""
         return ops.maximum(vector, constant(self._lowest[: vector.shape[0]], vector))
 
-    def marked(self, vector: Tensor) -> Tensor:
-        decay = constant(np.array([self._marked]), vector)
-        return ops.concatenate([vector[:DECAY], decay, vector[DECAY + 1 :]])
-
     def change(
         self, before: Tensor, new: Tensor, read_again: Callable[[], Tensor], decays: Any
     ) -> Tensor:
@@ -218,13 +214,17 @@ class Layout:
         periods = *shaped((), *parts[5:7]), *shaped(self._counts_shape, *parts[7:])
         return state._replace(periods=Periods(*periods))
 
-    def pack(self, state: State, origin: Tensor) -> Tensor:
-        """`origin` is the vector that the state grew from, whose header and decays it keeps."""
-        parts = [state.clock, state.waiting, *state[:4]]
-        if self.keeps_periods:
-            parts += [origin[self.size_of(1) :][:1], *state.periods]
-        flat = (part if len(part.shape) == 1 else ops.reshape(part, [-1]) for part in parts)
-        return ops.concatenate([origin[: DECAY + 1], *flat])
+    def pack(self, state: State, header: Tensor = None) -> Tensor:
+        header = constant(self.header, state.labelled) if header is None else header
+        parts = [header[:-1], state.clock, state.waiting, *state[:4]]
+        parts += [header[-1:], *state.periods] if self.keeps_periods else []
+        flat = [part if len(part.shape) == 1 else ops.reshape(part, [-1]) for part in parts]
+        return ops.concatenate(flat)
+
+    @property
+    def header(self) -> np.ndarray:
+        """Of a working vector, up to the marked decay; and then the recent counts' decay."""
+        return np.append(self._fixed(1 + self.keeps_periods), [self._marked, self.recent_decay])
 
     @property
     def _counts_shape(self) -> tuple[int, ...]:

@@ -34,6 +34,7 @@ class Locked:
     decays: tuple[Any, Any]  # the policy's two
     variable: Callable[[], Any]  # Keras may make it later
     mutex: Callable[[], Tensor]
+    header: Tensor = None  # the layout's, unless given
 
     @classmethod
     def around(cls, variable: Any, policy: Policy) -> Self:
@@ -52,7 +53,7 @@ class Locked:
         return Turn(state, after([lock], inputs), before, lock)
 
     def commit(self, turn: Turn, state: State, outputs: Named) -> Named:
-        new, variable = self.layout.pack(state, turn.vector), self.variable()
+        new, variable = self.layout.pack(state, self.header), self.variable()
         with tf.control_dependencies([*outputs.values(), new]):
             change = self.layout.change(turn.vector, new, variable.read_value, self.decays)
             variable.assign_add(change)
@@ -89,5 +90,4 @@ class Passed:
 
     def commit(self, turn: Turn, state: State, outputs: Named) -> Named:
         version = 1 if self._vector.shape[0] == self.layout.size_of(1) else 2
-        vector = self.layout.pack(state, turn.vector)
-        return {**outputs, "state": self.layout.stored(vector, version)}
+        return {**outputs, "state": self.layout.stored(self.layout.pack(state), version)}

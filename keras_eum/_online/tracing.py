@@ -37,9 +37,11 @@ def shared(settings: str | None, key: Any, make: Callable[[], Graph]) -> Graph:
     if settings:
         return _SHARED.get((settings, key), make)
     graph = make()
-    if graph.traced().captured_inputs:
+    traced = graph.traced()
+    graph.traced = lambda: traced  # which lets go of the formula, and of all that it holds
+    if traced.captured_inputs:
         return graph
-    return _SHARED.get((_fingerprint(graph.traced()), key), lambda: graph)
+    return _SHARED.get((_fingerprint(traced), key), lambda: graph)
 
 
 def _fingerprint(function: Any) -> str:

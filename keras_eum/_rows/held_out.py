@@ -18,6 +18,8 @@ from keras_eum._rows.rows import Rows
 from keras_eum._rows.tasks import Task, check_task
 
 _SMALLEST_FLOAT32 = np.finfo("float32").tiny
+# From here on, float32 makes every weight whole. Larger multiples are more likely sampling weights.
+_LARGEST_WHOLE, _FEW_REPEATS = 1e7, 10
 
 
 def read_held_out(
@@ -113,10 +115,10 @@ def _weight_of_one_row(weights: np.ndarray, labels: np.ndarray) -> float:
     mean weight of the lighter classes: negatives that stand for hundreds make positives no fewer.
     """
     used = weights[weights > 0]
-    if used.max() < 1e7 and (used == used.round()).all():
+    if used.max() < _LARGEST_WHOLE and (used == used.round()).all():
         return float(np.gcd.reduce(used.astype("int64")))
     repeats = used / used.min()
-    if np.median(repeats) < 10 and np.allclose(repeats, repeats.round(), rtol=0, atol=1e-4):
+    if np.median(repeats) < _FEW_REPEATS and np.allclose(repeats, repeats.round(), 0, 1e-4):
         return float(used.min())
     sides = [(labels * (weights > 0)), (1 - labels) * (weights > 0)]
     means = [(side * weights).sum(0)[side.any(0)] / side.sum(0)[side.any(0)] for side in sides]

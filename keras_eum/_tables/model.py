@@ -19,12 +19,10 @@ from keras_eum._tables.layers.standardize import Standardize
 class TableModel(Chain):
     """Keras's own `predict` rounds float64 to float32, and takes no DataFrame with text."""
 
-    _kinds = "null"
-
     @classmethod
     def of(cls, layers: Any, columns: list[str] | None, kinds: frames.Kinds | None) -> Self:
         model = chained(*layers, columns=None if kinds else columns, kind=cls)
-        model._kinds = json.dumps(kinds, default=str)  # noqa: SLF001 (a time zone goes by its name)
+        model.column_kinds = json.dumps(kinds, default=str)  # a time zone by its name
         return model
 
     @property
@@ -46,15 +44,6 @@ class TableModel(Chain):
     def predict_on_batch(self, x: Any) -> Any:
         return self._decisions(x) if self._is_read_here(x) else super().predict_on_batch(x)
 
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "kinds": self._kinds}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        model = super().from_config(config, custom_objects)
-        model._kinds = config["kinds"]  # noqa: SLF001
-        return model
-
     def _is_read_here(self, x: Any) -> bool:
         parts = list(x.values()) if isinstance(x, dict) else [x]
         on_host = all(
@@ -65,7 +54,7 @@ class TableModel(Chain):
         return on_host and (is_delicate or hasattr(x, "columns"))
 
     def _decisions(self, x: Any) -> np.ndarray:
-        kinds = json.loads(self._kinds)
+        kinds = json.loads(self.column_kinds)
         if kinds and isinstance(x, dict):
             import pandas as pd
 

@@ -270,7 +270,7 @@ class OMMA(StreamingLayer):
         new = type(self)(self.utility, **{**self._options(), "num_labels": after})
         layout = runner_of(new).store.layout
         state = keras.tree.map_structure(np.array, self._running().state())
-        new.set_state(layout.pack(handover.for_new_model(state, layout), layout.initial()))
+        new.set_state(layout.pack(handover.for_new_model(state, layout)))
         return new
 
     def get_state(self) -> np.ndarray:

@@ -1,3 +1,5 @@
+import copy
+
 import keras
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from keras_eum._rows.rows import Rows
 from keras_eum._statistics.estimates import standard_error
 from keras_eum.decisions._choice import rough_decisions
 from keras_eum.decisions._problem import Problem
-from tests.support import stream, table
+from tests.support import network, stream, table
 
 GOAL = eum.utilities.get("f1_macro")
 
@@ -58,3 +60,24 @@ def test_the_standard_error_of_a_score_is_its_spread_over_samples():
     rows = Rows("multilabel", y.astype(float), p, np.ones((300, 1)))
     found = standard_error(Objective(GOAL, "multilabel", 4), rows, (p > 0.3).astype(float))
     assert found == pytest.approx(np.std(scores), rel=0.2)
+
+
+def test_a_copy_of_best_rule_judges_its_own_model():
+    x, y = table("binary", 300)
+    original, model = eum.callbacks.BestRule("f1", (x[200:], y[200:])), network("binary")
+    best = copy.deepcopy(original)
+    model.compile("sgd", "binary_crossentropy")
+    model.fit(x[:200], y[:200], callbacks=[best], verbose=0)
+    wanted = metrics.f1_score(y[200:], best.rule(model(x[200:])))
+    assert best.scores == pytest.approx([wanted]) and original.scores == []
+
+
+@pytest.mark.slow
+def test_fit_leaves_out_the_rows_that_the_networks_mask_hides():
+    def build():
+        return keras.Sequential([keras.Input((5,)), keras.layers.Masking(), keras.layers.Dense(1)])
+
+    x, y = table("binary", 600)
+    x[::4] = 0
+    fitted = eum.fit("f1", build, x, y, folds=2, max_epochs=1, find_copies=False, verbose=0)
+    np.testing.assert_array_equal(fitted.rows, np.flatnonzero(x.any(axis=1)))

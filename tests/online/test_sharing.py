@@ -55,3 +55,33 @@ def test_a_shared_graph_keeps_no_layer_alive(monkeypatch):
     state = weakref.ref(used(OMMA("f1"))[1].weights[0].value)
     gc.collect()
     assert tracing._SHARED._graphs and state() is None
+
+
+def test_a_shared_graph_keeps_no_users_function_alive():
+    def own(c):
+        return ops.sum(7 * c.tp - c.fp)
+
+    function = weakref.ref(own)
+    OMMA(own).decide(P)
+    del own
+    gc.collect()
+    assert function() is None
+
+
+def test_a_stateless_call_leaves_each_layer_its_own_state():
+    first, second = (OMMA("f1", num_labels=1) for _ in range(2))
+    second.replay(P, Y)
+    before = second.get_state()
+    for state in (second.weights[0].value, ops.convert_to_tensor(before)):
+        np.testing.assert_array_equal(first.stateless_call([], [state], P)[0], second(P))
+    first.replay(P[:9], Y[:9])
+    assert first.report()["rows"] == 9 and (second.get_state() == before).all()
+
+
+@pytest.mark.slow
+def test_weights_of_another_layer_get_this_ones_header():
+    donor, omma = capped("recall", 0.2, half_life=90), capped("recall", 0.1, half_life=50)
+    header = used(omma)[1].get_state()[:7]
+    omma.set_weights(used(donor)[1].get_weights())
+    omma.decide(P)
+    np.testing.assert_array_equal(omma.get_state()[:7], header)

@@ -58,28 +58,24 @@ def flagged(c):
     return ops.mean(c.tp + c.fp)
 
 
-def caught(c):
-    return ops.sum(c.tp[-1] / (c.tp[-1] + c.fn[-1]))
-
-
 @pytest.mark.parametrize("task", ["binary", "multiclass"])
-def test_a_users_own_rate_gets_the_exact_interval(task):
+def test_a_users_own_flagged_share_gets_the_exact_interval(task):
     p, y = stream("binary", 500)
     decisions = (p[:, 0] > 0.3).astype(int)
-    found = eum.report(caught, y, decisions, task=task)["caught"]
-    wanted = stats.binomtest(int(decisions @ y), int(y.sum())).proportion_ci()
+    found = eum.report(lambda c: c.tp[-1] + c.fp[-1], y, decisions, task=task)["utility"]
+    wanted = stats.binomtest(int(decisions.sum()), 500).proportion_ci()
     assert found["exact"] and (found["low"], found["high"]) == pytest.approx(wanted)
 
 
 @pytest.mark.parametrize(
     "nearly",
     [
-        lambda c: caught(c) * 1.001,
-        lambda c: ops.sum(c.tp / (c.tp + c.fn + 1e-5)),
-        lambda c: ops.where(flagged(c) > 1e-3, caught(c), 0),
+        lambda c: flagged(c) * 1.001,
+        lambda c: flagged(c) + 1e-6,
+        lambda c: ops.where(flagged(c) > 1e-3, flagged(c), 0),
     ],
 )
-def test_a_function_that_is_nearly_a_rate_is_not_taken_for_one(nearly):
+def test_a_function_that_is_nearly_the_flagged_share_is_not_taken_for_it(nearly):
     p, y = stream("binary", 500)
     assert not eum.report(nearly, y, p > 0.3)["utility"]["exact"]
 
