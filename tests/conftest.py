@@ -15,6 +15,7 @@ import pytest
 import tensorflow as tf
 from hypothesis import HealthCheck, settings
 from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import context
 
 from tests.support import missing
 
@@ -48,7 +49,9 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def _seeded(monkeypatch):
+def _seeded(monkeypatch, request):
+    if request.node.get_closest_marker("slow"):
+        context.context().clear_kernel_cache()  # which keeps 35 kB for each variable ever made
     # Seeding also drops every kernel that TensorFlow has built, which tests would build again.
     monkeypatch.setattr(pywrap_tfe, "TFE_ContextClearCaches", lambda _: None)
     keras.utils.set_random_seed(0)
