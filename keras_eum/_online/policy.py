@@ -65,18 +65,18 @@ def logged(log: Any, i: Tensor, decisions: Tensor, length: Tensor) -> tuple[Any,
 
 
 class Policy(NamedTuple):
-    """Its numbers are floats, or tensors in a graph that serves any. One that is off is None."""
+    """Its rates are floats, or tensors in a graph that serves any. One that is off is None."""
 
     objective: Objective
-    smoothing: Any
+    smoothing: float  # as an input, it would split XLA's loop into a third more kernels
     decay: Any
     correction_rate: Any
     recent_decay: Any
 
     @property
     def options(self) -> tuple[str, ...]:
-        """The numbers that are on."""
-        return tuple(name for name in self._fields[1:] if getattr(self, name) is not None)
+        """The rates that are on."""
+        return tuple(name for name in self._fields[2:] if getattr(self, name) is not None)
 
     def numbers(self) -> Tensor:
         bounds = (one for limit in self.objective.limits for one in (limit.bound, limit.scale))

@@ -111,7 +111,7 @@ class Runner:
             return call(Runner(given, reader, store), request, **dict(options))
 
         specs = *specs_like((self.store.variable(), self._own)), specs_of(kinds)
-        key = call, kinds, options, policy.options, reader
+        key = call, kinds, options, policy.smoothing, policy.options, reader
         return shared(policy.objective.settings, key, partial(Graph, for_any_layer, *specs))
 
     def _read(self, flat: Request) -> tuple[Batch, Tensor]:

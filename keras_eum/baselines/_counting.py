@@ -31,10 +31,6 @@ class _RunningF1(Objective):
                 f"utility={utility.name!r}, task={task!r}, top_k={top_k}. Use OMMA for others."
             )
 
-    @property
-    def settings(self) -> str | None:
-        return super().settings and f"{super().settings} {self._smoothing}"
-
     def line(self, counts: Counts, multipliers: Tensor | None = None) -> Line:
         tp, fp, fn, _ = counts
         # Three of b's four smoothed terms come off, so that a and b start alike.

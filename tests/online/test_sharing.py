@@ -33,7 +33,7 @@ def used(omma):
 @pytest.mark.sweep
 @pytest.mark.parametrize("objective", ["recall", profit])
 def test_other_bounds_and_rates_need_no_new_graph_and_are_followed(objective, monkeypatch):
-    options = {"smoothing": 2.0, "half_life": 90, "correction_rate": 0.05, "recent_rows": 30}
+    options = {"half_life": 90, "correction_rate": 0.05, "recent_rows": 30}
     first, _ = used(capped(objective, 0.2, **{name: 2 * one for name, one in options.items()}))
     graphs = list(tracing._SHARED._graphs.values())
     second, omma = used(capped(objective, 0.05, **options))

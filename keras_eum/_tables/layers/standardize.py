@@ -70,7 +70,7 @@ class Standardize(keras.layers.Layer):
 
     def _scaled(self, xp: Any, narrow: Any, x: Tensor) -> Tensor:
         filled = xp.where(xp.isnan(x), self._centres, x) if self.fills_gaps else x
-        z = narrow(_KNEE * xp.arcsinh((filled - self._centres) * (self._factors / _KNEE)))
+        z = narrow(_KNEE * _arcsinh(xp, (filled - self._centres) * (self._factors / _KNEE)))
         if self.has_bag:
             length = xp.sqrt(xp.sum(xp.square(z * self._in_bag), axis=1, keepdims=True))
             z = z * (1 - self._in_bag + self._in_bag * _BAG_LENGTH / xp.maximum(length, 1e-6))
@@ -81,3 +81,9 @@ class Standardize(keras.layers.Layer):
             parts.append(narrow(xp.isnan(xp.take(x, self._gaps, axis=1))))
         z = xp.concatenate(parts, axis=1)
         return xp.pad(z, [(0, 0), (0, self._padding)]) if self._padding else z
+
+
+def _arcsinh(xp: Any, x: Tensor) -> Tensor:
+    """TensorFlow's own is not vectorized, and would take as long as the network."""
+    size, squarable = xp.abs(x), xp.minimum(xp.abs(x), 1e9)
+    return xp.sign(x) * xp.log(size + (size - squarable) + xp.sqrt(squarable * squarable + 1))
