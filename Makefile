@@ -12,10 +12,11 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
 
 # XLA never frees its code, so the tests that compile most get processes of their own.
-APART := $(addprefix tests/,online test_context.py export releases project distribute)
+APART := $(addprefix tests/,online online/test_bounds.py test_context.py export releases project distribute)
 test-all: $(VENV)/.dev
-	status=0; for part in "$(APART:%=--ignore=%)" $(APART); do \
-		$(BIN)/python -m pytest -n 2 --dist worksteal -m "$(MARKS)" $$part || status=1; \
+	status=0; for part in tests $(APART); do \
+		$(BIN)/python -m pytest -n 2 --dist worksteal -m "$(MARKS)" $$part \
+			$(APART:%=--ignore=%) || status=1; \
 	done; exit $$status
 
 # The one-device equality tests, on the GPUs that TensorFlow sees.
