@@ -79,5 +79,6 @@ def test_fit_leaves_out_the_rows_that_the_networks_mask_hides():
 
     x, y = table("binary", 600)
     x[::4] = 0
-    fitted = eum.fit("f1", build, x, y, folds=2, max_epochs=1, find_copies=False, verbose=0)
+    options = {"max_epochs": 2, "learning_rate": 0.1, "seed": 0, "verbose": 0}
+    fitted = eum.fit("f1", build, x, y, folds=2, find_copies=False, **options)
     np.testing.assert_array_equal(fitted.rows, np.flatnonzero(x.any(axis=1)))
