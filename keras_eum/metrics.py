@@ -79,11 +79,16 @@ class UtilityScore(keras.metrics.Metric):
         keras_private.set_direction(self, maximize=higher_is_better(resolved))
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
-        weights = withheld_weights.for_metric() if sample_weight is None else sample_weight
-        options: Any = {"from_logits": self.from_logits, "ignore_class": self.ignore_class}
-        # A row's ranking needs the outputs of its unobserved labels too.
-        options["whole_rows"] = self.top_k is not None
-        rows = read_rows(y_true, y_pred, weights, task=self.task, **options)
+        rows = read_rows(
+            y_true,
+            y_pred,
+            withheld_weights.for_metric() if sample_weight is None else sample_weight,
+            task=self.task,
+            from_logits=self.from_logits,
+            ignore_class=self.ignore_class,
+            # A row's ranking needs the outputs of its unobserved labels too.
+            whole_rows=self.top_k is not None,
+        )
         objective = self._bind(rows)
         decisions = self._decide(rows, objective)
         counts = count(rows.labels, decisions, rows.weights, full_matrix=objective.full_matrix)

@@ -1,7 +1,7 @@
 """From the networks' held-out rows to a calibration, a rule and a report."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from keras import ops
@@ -46,9 +46,15 @@ def finished(objective: Objective, plan: Plan, trained: list[Trained]) -> Finish
         rows = calibrated(_averaged([one.apart for one in trained if one.apart]), kept.rows)
         apart = without_copies(Problem(objective, counted(rows)))
     rule, judged = final_rule(tuning, apart, plan.confidence, plan.divided_rows), apart or tuning
-    confidence, weighted = plan.confidence or CONFIDENCE, plan.splits[0].held_out.has_weights
-    notes: Any = {"weighted": weighted, "tuned_here": apart is None, "copies": plan.copies}
-    report = report_on(objective, judged.rows, judged.decisions_of(rule), confidence, **notes)
+    report = report_on(
+        objective,
+        judged.rows,
+        judged.decisions_of(rule),
+        plan.confidence or CONFIDENCE,
+        weighted=plan.splits[0].held_out.has_weights,
+        tuned_here=apart is None,
+        copies=plan.copies,
+    )
     return Finished(calibration, rule, report, places, held_out.outputs.astype("float32"))
 
 

@@ -12,7 +12,7 @@ from keras_eum._rows import checks
 from keras_eum._rows.arrays import as_host_array, read_groups
 from keras_eum._rows.context import read_weights
 from keras_eum._rows.labelled import read_rows
-from keras_eum._rows.outputs import LARGEST_LOGIT
+from keras_eum._rows.outputs import LARGEST_LOGIT, saturated
 from keras_eum._rows.pairing import in_one_column_order
 from keras_eum._rows.rows import Rows
 from keras_eum._rows.tasks import Task, check_task
@@ -34,10 +34,19 @@ def read_held_out(
     name: str = "probabilities",
     mask: Any = None,
 ) -> Rows:
-    ignored = arguments.optional_integer("ignore_class", ignore_class)
-    options: Any = {"task": check_task(task), "from_logits": from_logits, "ignore_class": ignored}
-    options |= {"name": name, "factors": {"the mask": mask}, "whole_rows": True, "saturate": True}
-    rows = read_rows(y_true, outputs, sample_weight, on_host=True, **options)
+    rows = read_rows(
+        y_true,
+        outputs,
+        sample_weight,
+        task=check_task(task),
+        from_logits=from_logits,
+        ignore_class=arguments.optional_integer("ignore_class", ignore_class),
+        on_host=True,
+        name=name,
+        whole_rows=True,
+        saturate=True,
+        factors={"the mask": mask},
+    )
     given, found = np.shape(outputs)[0], len(rows.labels)
     if groups is not None or found > given:  # an image's pixels are one unit
         units = np.arange(given) if groups is None else read_groups(groups, given)
@@ -50,9 +59,7 @@ def counted(rows: Rows) -> Rows:
     if not (kept := rows.weights.any(axis=1)).any():
         raise ValueError("No row has weight. Check `sample_weight` and `ignore_class`.")
     rows = rows if kept.all() else rows.take(kept)
-    unrounded = rows.outputs.clip(
-        *((-LARGEST_LOGIT, LARGEST_LOGIT) if rows.from_logits else (0, 1))
-    )
+    unrounded = saturated(rows.outputs) if rows.from_logits else rows.outputs.clip(0, 1)
     rounded = unrounded.astype("float32").astype("float64")
     rounded[abs(rounded) < _SMALLEST_FLOAT32] = 0  # as processors flush them
     weights = rows.weights / _weight_of_one_row(rows.weights, rows.labels)

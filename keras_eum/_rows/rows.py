@@ -55,8 +55,10 @@ class Rows:
     @cached_property
     def probabilities(self) -> Tensor:
         """On the host, as a rule will compute them."""
-        if not (self.from_logits and is_array(self.outputs)):
-            return activate(self.outputs, self.task) if self.from_logits else self.outputs
+        if not self.from_logits:
+            return self.outputs
+        if not is_array(self.outputs):
+            return activate(self.outputs, self.task)
         logits = keras.ops.convert_to_tensor(self.outputs.astype("float32"))
         return to_numpy(activate(logits, self.task)).astype("float64")
 

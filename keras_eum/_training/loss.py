@@ -86,9 +86,15 @@ class UtilityLoss(keras.losses.Loss):
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
         # The base class would weight the finished scalar, and cast the labels.
-        options: Any = {"from_logits": self.from_logits, "ignore_class": self.ignore_class}
-        factors = withheld_weights.for_loss(y_pred)
-        rows = read_rows(y_true, y_pred, sample_weight, task=self.task, factors=factors, **options)
+        rows = read_rows(
+            y_true,
+            y_pred,
+            sample_weight,
+            task=self.task,
+            from_logits=self.from_logits,
+            ignore_class=self.ignore_class,
+            factors=withheld_weights.for_loss(y_pred),
+        )
         return self._of_rows(rows, y_pred, surrogates.price_source.get())
 
     def call(self, y_true: Any, y_pred: Any) -> Tensor:

@@ -17,8 +17,9 @@ def best_rule(problem: Problem) -> DecisionRule:
 
 
 def best_decisions(problem: Problem) -> np.ndarray:
-    problem.value_of(rule := best_rule(problem))  # which refuses NaN
-    return problem.decisions_of(rule)
+    decisions = problem.decisions_of(best_rule(problem))
+    problem.checked_value(decisions)
+    return decisions
 
 
 def rough_decisions(problem: Problem) -> np.ndarray:

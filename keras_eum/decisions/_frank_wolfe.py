@@ -1,7 +1,5 @@
 """Frank-Wolfe over the confusion counts that some classifier can reach."""
 
-from typing import Any
-
 import numpy as np
 
 from keras_eum._goal.gains import Line, select
@@ -70,9 +68,14 @@ def mixed_rule(
     lines: list[Line], mixture: np.ndarray, objective: Objective, p: np.ndarray, from_logits: bool
 ) -> DecisionRule:
     used = np.flatnonzero(mixture > 1e-6)
-    turns, weights = turns_for(p) if len(used) > 1 else None, mixture[used] / mixture[used].sum()
-    options: Any = {"mixture": weights, "turns": turns, "from_logits": from_logits}
-    return make_rule([lines[i] for i in used], objective.task, objective.top_k, **options)
+    return make_rule(
+        [lines[i] for i in used],
+        objective.task,
+        objective.top_k,
+        mixture=mixture[used] / mixture[used].sum(),
+        turns=turns_for(p) if len(used) > 1 else None,
+        from_logits=from_logits,
+    )
 
 
 def plain_line(objective: Objective) -> Line:

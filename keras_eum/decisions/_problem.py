@@ -55,7 +55,10 @@ class Problem:
         return float(self.objective.value(self.counts_at(decisions)))
 
     def value_of(self, rule: DecisionRule) -> float:
-        value = float(self.objective.value(self.counts_of(rule)))
+        return self.checked_value(self.decisions_of(rule))
+
+    def checked_value(self, decisions: np.ndarray) -> float:
+        value = self.value_at(decisions)
         if np.isnan(value):
             raise ValueError(
                 f"`utility` {self.objective.utility.name!r} is NaN on these rows. Guard its "
