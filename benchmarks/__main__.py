@@ -32,7 +32,9 @@ NAMES = (
     "leaks",
     "coverage",
     "bounds",
+    "budget",
     "context",
+    "wrong_scores",
     "poster",
     "production",
     "calibration",
@@ -41,6 +43,7 @@ NAMES = (
     "training_cost",
     "mask_cost",
     "omma_cost",
+    "groups",
     "repeats",
 )
 # These need KerasHub, and so an environment of their own.

@@ -23,7 +23,7 @@ STREAMS = {
 # With 260 positives, one of them more or less moves the precision at a floor by a fifth.
 SHUFFLES = {"protein_homology": 12}
 BOUNDED = ("recall", "precision", "positive_rate")
-METHODS = ("OMMA, cold", "OMMA, warm", "OMMA, warm, corrected")
+METHODS = ("OMMA, cold", "OMMA, warm", "Warm, `calibrate=False`")
 METHODS += ("Frozen threshold", "Adaptive conformal", "Hindsight")
 
 
@@ -41,7 +41,7 @@ def run(name: str, bounded: str, bound: float, quick: bool) -> Record:
     side = "at_most" if bounded == "positive_rate" else "at_least"
     goal = eum.utilities.Constrained(objective, **{side: {bounded: bound}})
 
-    cold, corrected = eum.layers.OMMA(goal), eum.layers.OMMA(goal, correction_rate=0.01)
+    cold, plain = eum.layers.OMMA(goal), eum.layers.OMMA(goal, calibrate=False)
     frozen = eum.decisions.tune_thresholds(
         goal, rows.y_validation, rows.p_validation, confidence=None
     )
@@ -62,7 +62,7 @@ def run(name: str, bounded: str, bound: float, quick: bool) -> Record:
         decisions = (
             streamed(cold, rows, warm=False),
             streamed(cold, rows, warm=True),
-            None if quick else streamed(corrected, rows, warm=True),
+            None if quick else streamed(plain, rows, warm=True),
             frozen(rows.p),
             None if bounded == "precision" else conformal(rows, bounded, bound),
             hindsight(rows.p),

@@ -12,7 +12,7 @@ FEATURES = ["carrier", "origin", "dest", "sched_dep_time", "weekday", "distance"
 
 
 def read(quick: bool) -> Any:
-    """`FEATURES`, `month`, the aircraft's `seats` and `late`."""
+    """`FEATURES`, `month`, `day`, the aircraft's `seats` and `late`."""
     import pandas as pd
 
     # Importing the package needs the retired `pkg_resources`.
@@ -26,7 +26,7 @@ def read(quick: bool) -> Any:
     rows["weekday"] = pd.to_datetime(rows[["year", "month", "day"]]).dt.weekday
     rows["late"] = ~(rows["arr_delay"] <= 60)
     rows = rows.sort_values(["month", "day", "sched_dep_time"], kind="stable", ignore_index=True)
-    return rows[[*FEATURES, "month", "seats", "late"]][:: 50 if quick else 1]
+    return rows[[*FEATURES, "month", "day", "seats", "late"]][:: 50 if quick else 1]
 
 
 def parts(rows: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

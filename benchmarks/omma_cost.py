@@ -118,7 +118,9 @@ def dense(labels: int, quick: bool) -> Record:
     request = p_tensor[:few]
     serve = exported(omma, request)
 
-    def replay() -> Any:
+    calibrating = eum.layers.OMMA("f1_macro", task="multilabel", num_labels=labels)
+
+    def replay(omma: eum.layers.OMMA = omma) -> Any:
         omma.reset_state()
         return omma.replay(p_tensor, y_tensor)
 
@@ -127,6 +129,7 @@ def dense(labels: int, quick: bool) -> Record:
     took = timing.seconds(
         {
             "xla": replay,
+            "default": lambda: replay(calibrating),
             "numba": lambda: numba_loop(p, y),
             "served": serve,
             "graph": lambda: graph_loop(request),
@@ -138,6 +141,7 @@ def dense(labels: int, quick: bool) -> Record:
         "dense": [
             f"{labels:,}",
             *speeds,
+            f"{took['default'] / took['xla']:.2f}",
             f"{few / took['served']:,.0f}",
             f"{took['graph'] / took['served']:.1f}",
         ]
@@ -189,6 +193,7 @@ def report(records: list[Record], images: Path) -> str:
         "Labels",
         "`replay`, rows a second",
         "Over numba",
+        "The default's time over that",
         "Export without XLA, rows a second",
         "Over a plain graph loop",
     ]

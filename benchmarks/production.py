@@ -18,9 +18,9 @@ from keras_eum.layers import OMMA
 DELAY, REPLICAS = 1000, 4
 DRIFT_OPTIONS = {
     "OMMA": {},
-    "Forgetting": {"half_life": 2000},
-    "Correction": {"correction_rate": 0.01},
-    "Both": {"half_life": 2000, "correction_rate": 0.01},
+    "`half_life=2000`": {"half_life": 2000},
+    "`correction_rate=0.01`": {"correction_rate": 0.01},
+    "`calibrate=False`": {"calibrate": False},
 }
 
 
@@ -54,7 +54,9 @@ def on_replicas(omma: OMMA, rows: streams.Stream) -> np.ndarray:
 def labels(name: str, quick: bool) -> dict[str, float]:
     rows = streams.load(name, quick)
     omma, found = OMMA("f1_macro", task=rows.task, num_labels=rows.p.shape[1]), {}
+    plain = OMMA("f1_macro", task=rows.task, calibrate=False)
     for title, decide in {
+        "`calibrate=False`": lambda: plain.replay(rows.p, rows.y),
         "Labels at once": lambda: omma.replay(rows.p, rows.y),
         "1,000 rows late": lambda: with_feedback(omma, rows, DELAY),
         "A tenth of them": lambda: with_feedback(omma, rows, 0, 0.1),

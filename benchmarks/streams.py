@@ -44,7 +44,12 @@ def load(name: str, quick: bool, positive: int | None = None) -> Stream:
 
 
 def with_feedback(
-    omma: eum.layers.OMMA, rows: Stream, delay: int, share: float = 1, context: Any = None
+    omma: eum.layers.OMMA,
+    rows: Stream,
+    delay: int,
+    share: float = 1,
+    context: Any = None,
+    periods: Any = None,
 ) -> np.ndarray:
     """Decisions in short requests, while that share of the labels comes `delay` rows late."""
 
@@ -55,7 +60,8 @@ def with_feedback(
     labelled = np.random.default_rng(0).random(len(rows.p)) < share
     for start in range(0, len(rows.p), REQUEST):
         new = slice(start, start + REQUEST)
-        decisions[new] = omma.decide(rows.p[new], context=context_of(new))
+        period = None if periods is None else periods[new]
+        decisions[new] = omma.decide(rows.p[new], context=context_of(new), period=period)
         due = np.arange(max(0, start - delay), min(len(rows.p), start - delay + REQUEST))
         due = due[labelled[due]]
         echoed = {"probabilities": rows.p[due], "decisions": decisions[due]}

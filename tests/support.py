@@ -13,7 +13,7 @@ from scipy import special
 import keras_eum as eum
 from keras_eum._base.backend import tf
 from keras_eum._online import loading
-from keras_eum._online.state import CALIBRATION
+from keras_eum._online.state import CALIBRATION, LATELY
 
 ROOT = Path(__file__).parents[1]
 DEVICES = os.environ.get("KERAS_EUM_DEVICES", "CPU")
@@ -78,7 +78,7 @@ def parts_of(state):
 
 def assert_same_course(state, other, atol=1e-9):
     """In all that later decisions depend on. How the labels came may differ."""
-    tallies = ("announced", "scores", "heard", "answered", "merges", "sharers")
+    tallies = ("announced", "scores", *LATELY, "answered", "merges", "sharers")
     own, theirs = parts_of(state), parts_of(other)
     for name in set(own._fields) - set(tallies):
         # The calibration works in float32, and so does all that follows from a line.

@@ -11,7 +11,7 @@ import keras
 from keras_eum._base import arguments
 from keras_eum._base.backend import Tensor, after, on_host, require_tensorflow, setting, tf
 from keras_eum._export import gap_checks, model_inputs, naming, replacing
-from keras_eum._online import monitoring
+from keras_eum._online import monitoring, repeats
 from keras_eum._online.loading import loaded_in_graph
 from keras_eum._online.requests import Reader
 from keras_eum._online.runner import Runner
@@ -242,7 +242,10 @@ class _Adapting:
         return Runner(policy, reader, Passed(policy, inputs["state"]) if self._external else store)
 
     def _set_state(self, stored: Tensor) -> Named:
-        return self._overwrite(loaded_in_graph(self._runner.policy, stored))
+        vector = loaded_in_graph(self._runner.policy, stored)
+        if not self._receipts:
+            vector = after([repeats.check_needs_no_receipts(self._layout.unpack(vector))], vector)
+        return self._overwrite(vector)
 
     def _overwrite(self, vector: Tensor) -> Named:
         return {"state": vector if self._external else self._runner.store.overwrite(vector)}

@@ -8,7 +8,6 @@ import keras
 import numpy as np
 
 from keras_eum._fit.networks import chained
-from keras_eum._online.state import NO_PERIOD
 from keras_eum._rows.arrays import as_host_array
 from keras_eum._rows.rows import Rows
 from keras_eum._statistics.figures import Report
@@ -46,8 +45,13 @@ class Fitted:
             )
         if options.get("from_logits"):
             raise ValueError("OMMA gets the calibration's probabilities here. Drop `from_logits`.")
-        omma, (p, labels) = OMMA(**options), self._stream()
-        omma.replay(p, labels, period=np.full(len(p), NO_PERIOD) if omma.flags_per_period else None)
+        if size := options.get("flags_per_period"):
+            raise ValueError(
+                f"This model has no input for the `period` that flags_per_period={size} needs. "
+                f"Use `online().layers[-1].for_new_goal(flags_per_period={size})` as a layer."
+            )
+        omma = OMMA(**options)
+        omma.replay(*self._stream())
         omma.restart_count(expect_labels=False)
         columns = self.model.columns if isinstance(self.model, Chain) else None
         return chained(network, calibration, omma, columns=columns)

@@ -1,12 +1,12 @@
 """`flags_per_period`: a row is flagged if fewer better ones are to come than flags are left."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from keras_eum._base.assertions import require
 from keras_eum._base.backend import Tensor, tf
-from keras_eum._online.state import NO_PERIOD, SCORE_BINS
+from keras_eum._online.state import NO_PERIOD, OPEN_PERIODS, SCORE_BINS
 
 # The histogram spans logits, or logarithms of gains, up to this size.
 _SPAN = 16.0
@@ -18,68 +18,107 @@ _MEMORY = 8.0
 _FIRST_PERIOD = 2.0
 # Lengths vary by at least this share.
 _LEAST_SPREAD = 0.02
-_REMEDY = "Pass a whole number for each row that never falls, such as its day."
+_REMEDY = "Pass a whole number for each row, such as its day, and the rows in order of time."
 
 
-class Period(NamedTuple):
-    number: Tensor
+class Periods(NamedTuple):
+    """The highest few, so that neither a straggler nor a mistyped number disturbs the others."""
+
+    numbers: Tensor
+    is_running: Tensor  # 1 for that of the last row
     rows: Tensor
     flags: Tensor
+
+    def running(self, each: Tensor) -> Tensor:
+        return tf.reduce_sum(self.is_running * each)
+
+
+class Pace(NamedTuple):
     ended: Tensor  # how many periods have
     length: Tensor  # their mean
     variance: Tensor
     allowed: Tensor  # flags, in those that have ended since the count began
-    spent: Tensor
+    spent: Tensor  # in those and the running one
+    too_late: Tensor  # by how much the latest row of a closed period lies above `NO_PERIOD`
+
+
+class Budget(NamedTuple):
+    periods: Periods
+    pace: Pace
+    worths: Tensor
 
     @classmethod
-    def at(
-        cls, stored: Tensor, worths: Tensor, number: Tensor, size: Tensor
-    ) -> tuple[Self, Tensor]:
-        """And the histogram, as a row of the period `number` finds them."""
-        old = cls(*tf.unstack(stored))
-        goes_on = tf.cast(number == old.number, tf.float64)
-        ends = (1 - goes_on) * tf.cast(old.number > NO_PERIOD, tf.float64)
-        # The first may have begun at any time, so the second replaces it.
-        part, surprise = ends / tf.clip_by_value(old.ended, 1, _MEMORY), old.rows - old.length
-        variance = (1 - part) * (old.variance + part * surprise * surprise)
-        lengths = old.ended + ends, old.length + part * surprise, variance
-        totals = old.allowed + ends * size, old.spent + ends * old.flags
-        now = cls(number, goes_on * old.rows, goes_on * old.flags, *lengths, *totals)
-        return now, worths * (1 - ends / _MEMORY)
+    def of(cls, state: Any) -> Self:
+        periods, pace = Periods(*tf.unstack(state.periods)), Pace(*tf.unstack(state.pace))
+        return cls(periods, pace, state.worths)
 
-    def allows(self, worths: Tensor, worth: Tensor, size: Tensor) -> Tensor:
+    def at(self, number: Tensor, size: Tensor) -> Self:
+        """As a row of the period `number` finds it."""
+        old, pace, lowest = self.periods, self.pace, tf.reduce_min(self.periods.numbers)
+        is_own = tf.cast(old.numbers == number, tf.float64)
+        begins = 1 - tf.reduce_max(is_own)
+        freed = begins * tf.one_hot(tf.argmin(old.numbers), OPEN_PERIODS, dtype=tf.float64)
+        numbers, kept = tf.where(freed > 0, number, old.numbers), 1 - freed
+        periods = Periods(numbers, is_own + freed, kept * old.rows, kept * old.flags)
+        ends = begins * tf.reduce_max(old.is_running)
+        # The first may have begun at any time, so the second replaces it.
+        part = ends / tf.clip_by_value(pace.ended, 1, _MEMORY)
+        surprise = old.running(old.rows) - pace.length
+        pace = pace._replace(
+            ended=pace.ended + ends,
+            length=pace.length + part * surprise,
+            variance=(1 - part) * (pace.variance + part * surprise * surprise),
+            allowed=pace.allowed + ends * size,
+            too_late=tf.where(number < lowest, number - NO_PERIOD, pace.too_late),
+        )
+        return type(self)(periods, pace, self.worths * (1 - ends / _MEMORY))
+
+    def left(self, size: Tensor) -> Tensor:
+        return size - self.periods.running(self.periods.flags)
+
+    def figures(self, size: Tensor) -> dict[str, Tensor]:
+        pace, left = self.pace, self.left(size)
+        unspent = tf.nn.relu(pace.allowed - pace.spent + size - left)
+        return {"left": tf.nn.relu(left), "allowed": pace.allowed, "unspent": unspent}
+
+    def allows(self, worth: Tensor, size: Tensor) -> Tensor:
         above = tf.clip_by_value((_UPPER_EDGES - _clipped(worth)) / _WIDTH, 0, 1)
-        share = (tf.reduce_sum(worths * above) + 0.5) / (tf.reduce_sum(worths) + 1)
-        left = size - self.flags
+        share = (tf.reduce_sum(self.worths * above) + 0.5) / (tf.reduce_sum(self.worths) + 1)
+        left = self.left(size)
         # A Poisson number of better rows is as likely to reach `left` as not at this mean.
         return (left >= 1) & (share * self._rows_to_come() < left - 1 / 3)
 
-    def counted(self, worths: Tensor, worth: Tensor, flag: Tensor) -> tuple[Tensor, Tensor]:
+    def counted(self, worth: Tensor, flag: Tensor) -> dict[str, Tensor]:
+        """As parts of the state."""
+        numbers, own, rows, flags = self.periods
         place = tf.cast((_clipped(worth) + _SPAN) / _WIDTH, tf.int32)
-        stored = tf.stack(self._replace(rows=self.rows + 1, flags=self.flags + flag))
-        return stored, worths + tf.one_hot(place, SCORE_BINS, dtype=tf.float64)
+        return {
+            "periods": tf.stack([numbers, own, rows + own, flags + own * flag]),
+            "pace": tf.stack(self.pace._replace(spent=self.pace.spent + flag)),
+            "worths": self.worths + tf.one_hot(place, SCORE_BINS, dtype=tf.float64),
+        }
+
+    def restarted(self) -> Tensor:
+        """The pace. Each period keeps its flags, so a new count buys none."""
+        spent = self.periods.running(self.periods.flags)
+        return tf.stack(self.pace._replace(allowed=0 * spent, spent=spent))
+
+    def check(self, numbers: Tensor) -> Tensor:
+        """Of the periods of the request that led here."""
+        is_whole = (numbers == tf.round(numbers)) & (abs(numbers) < -NO_PERIOD)
+        whole = require(is_whole, numbers, "`period` must be whole numbers within ±2⁴⁵", _REMEDY)
+        is_open = (self.pace.too_late == 0) | ~tf.reduce_all(is_whole)
+        problem = f"`period` is closed, since {OPEN_PERIODS} higher ones have begun"
+        return whole & require(is_open, self.pace.too_late + NO_PERIOD, problem, _REMEDY)
 
     def _rows_to_come(self) -> Tensor:
         """About the mean of what a normal length exceeds the rows so far by, given that it does."""
-        variance, left = self.variance + (_LEAST_SPREAD * self.length) ** 2, self.length - self.rows
+        pace, rows = self.pace, self.periods.running(self.periods.rows)
+        variance, left = pace.variance + (_LEAST_SPREAD * pace.length) ** 2, pace.length - rows
         usual = (left + tf.sqrt(left * left + 2.5 * variance)) / 2
         # One that is far longer than any before may go on for as long again.
         overdue = tf.nn.relu(-left - 3 * tf.sqrt(variance))
-        return tf.where(self.ended > 0, usual + overdue, _FIRST_PERIOD * (self.rows + 1))
-
-
-def check(numbers: Tensor, stored: Tensor) -> Tensor:
-    """Of a request's periods, `(n, 1)`."""
-    numbers = numbers[:, 0]
-    is_whole = (numbers == tf.round(numbers)) & (abs(numbers) <= -NO_PERIOD)
-    whole = require(is_whole, numbers, "`period` must be whole numbers within ±2⁴⁵", _REMEDY)
-    rises = ~is_whole | (numbers >= tf.concat([stored[:1], numbers], 0)[:-1])
-    return whole & require(rises, numbers, "`period` is below that of an earlier row", _REMEDY)
-
-
-def restarted(stored: Tensor) -> Tensor:
-    """The running period keeps its flags, so a new count buys none."""
-    return stored * np.array([name not in ("allowed", "spent") for name in Period._fields], "d")
+        return tf.where(pace.ended > 0, usual + overdue, _FIRST_PERIOD * (rows + 1))
 
 
 def _clipped(worth: Tensor) -> Tensor:

@@ -16,6 +16,9 @@ from keras_eum._rows.tasks import Task, logits_of, shift_logits
 BLOCK = 64
 # The step of an offset for each unit of surprise. A slope drifts less, and is harder to measure.
 USUAL_RATE, _SLOPE_MEMORY = 0.05, 300.0
+# By the time its labels come, a spell may be over. So the line goes this part of the way from its
+# usual place, which is its mean over the latest share of the curvature, up to a limit.
+_TRUST, _USUAL_SHARE, _USUAL_MEMORY = 0.5, 0.25, 2000.0
 # A line takes over once it has foretold the labels better than the identity by this many nats, or
 # fits them better by the second number. It gives way once its lead, at most the third, is gone.
 _LEAD, _FIT, _LONGEST_LEAD = 9.0, 10.0, 30.0
@@ -31,6 +34,7 @@ class Learner(NamedTuple):
 
     line: Tensor
     trial: Tensor
+    usual: Tensor
     evidence: Tensor
     fresh: Tensor
 
@@ -89,6 +93,7 @@ def of_offsets(offsets: Tensor) -> dict[str, Tensor]:
     return {
         "line": ops.stack(trial[:2]),
         "trial": ops.stack(trial),
+        "usual": ops.stack([offsets, nothing, curvature]),
         "evidence": ops.stack(evidence),
     }
 
@@ -136,8 +141,12 @@ def _solved(learner: Learner, rate: Any) -> Learner:
     offset = tf.clip_by_value((pull - mixed * stretch) / own, -_LARGEST_OFFSET, _LARGEST_OFFSET)
     *tried, lead = tf.unstack(learner.trial)
     lead = tf.clip_by_value(lead + _gain(tf.unstack(learner.fresh), *tried), 0, _LONGEST_LEAD)
-    line = tf.stack([offset, stretch])
+    line, news = tf.stack([offset, stretch]), learner.fresh[0]
+    memory = tf.minimum(learner.usual[2] + _USUAL_SHARE * news, _USUAL_MEMORY)
+    usual = learner.usual[:2]
+    usual += tf.minimum(tf.math.divide_no_nan(news, memory), 1) * (line - usual)
     if rate is None:
+        line = usual + _TRUST * (line - usual)
         stays = ((learner.line[0] != 0) | (learner.line[1] != 0)) & (lead > 0)
         line = tf.where(stays | (lead > _LEAD) | (_gain(evidence, offset, stretch) > _FIT), line, 0)
     moved = _squares(evidence, *tf.unstack(line - learner.line)) / own
@@ -147,7 +156,8 @@ def _solved(learner: Learner, rate: Any) -> Learner:
     centre = tf.math.divide_no_nan(mixed, weight)
     of_offset = weight, mixed, centre * mixed, pull, centre * pull
     evidence = [kept * one - lost * part for one, part in zip(evidence, of_offset, strict=True)]
-    return Learner(line, tf.stack([offset, stretch, lead]), tf.stack(evidence), 0 * learner.fresh)
+    trial, usual = tf.stack([offset, stretch, lead]), tf.concat([usual, memory[None]], 0)
+    return Learner(line, trial, usual, tf.stack(evidence), 0 * learner.fresh)
 
 
 def _squares(sums: list[Tensor], offset: Tensor, stretch: Tensor) -> Tensor:

@@ -3,16 +3,11 @@
 import numpy as np
 
 from keras_eum._base.backend import Tensor, after, tf
-from keras_eum._online import calibration, mixing, outliers, repeats, step
+from keras_eum._online import calibration, mixing, outliers, repeats, selection, step
 from keras_eum._online.policy import Policy, Walk, as_float64, countable
 from keras_eum._online.requests import Batch
 from keras_eum._online.state import State
 from keras_eum._rows.confusion import Counts
-
-# Labels are chosen by their outcome if negatives are this rare among them while rows wait;
-_FEWEST_NEGATIVES = 0.1
-# or may be, if unflagged rows get them less than this often beside flagged ones, beyond some rows.
-_LEAST_COVERAGE, _LEEWAY = 0.5, 10.0
 
 
 def feedback(policy: Policy, state: State, rows: Batch) -> State:
@@ -50,8 +45,11 @@ def feedback(policy: Policy, state: State, rows: Batch) -> State:
     if not has_receipts:
         takes_all = tf.reduce_all(abs(implied - state.pending) <= 1e-6 * (1 + implied))
         answered = repeats.check_new_call(start, rows, takes_all)
-    state = _tallied(policy, state._replace(answered=answered), rows, observed, is_unannounced)
-    is_selective = _is_selective(policy, state)
+    sides = step.sides(policy, rows.decisions, observed)
+    sides = after([repeats.check_awaited(state, sides, is_unannounced)], sides)
+    state = state._replace(answered=answered, awaiting=tf.nn.relu(state.awaiting - sides))
+    state = selection.tallied(policy, state, rows, observed)
+    is_selective = selection.is_selective(policy, state)
     if policy.counts_recent:
         lately, taken = both(step.recent(policy), rows, recent_ages)
         state = state._replace(
@@ -84,33 +82,6 @@ def feedback(policy: Policy, state: State, rows: Batch) -> State:
         parts = mixing.mixed(mixing.are_sorted(rows.labels), parts)
     rows = rows._replace(**parts)
     return calibration.learned(task, rate, state, rows, length, keeps_rows=False)[1]
-
-
-def _tallied(
-    policy: Policy, state: State, rows: Batch, observed: Tensor, is_unannounced: Tensor
-) -> State:
-    labels = as_float64(rows.labels)
-    sides = step.sides(policy, rows.decisions, observed)
-    tp, positives = (
-        step.sides(policy, one, observed)[0] for one in (labels * rows.decisions, labels)
-    )
-    heard = tf.stack([tp, sides[0] - tp, positives - tp, sides[1] - positives + tp])
-    sides = after([repeats.check_awaited(state, sides, is_unannounced)], sides)
-    return state._replace(awaiting=tf.nn.relu(state.awaiting - sides), heard=state.heard + heard)
-
-
-def _is_selective(policy: Policy, state: State) -> Tensor:
-    """For flagged entries and for the others: whether those that get labels may be the positives.
-
-    So it is with chargebacks. Having labels for flagged rows alone misleads nobody.
-    """
-    if policy.objective.task == "multiclass" and not policy.objective.is_two_way:
-        return tf.constant([False, False])
-    (tp, fp, fn, tn), (flagged, others) = tf.unstack(state.heard), tf.unstack(state.awaiting)
-    coverage = tf.math.divide_no_nan(tp + fp, tp + fp + flagged)
-    is_thin = fn + tn + _LEEWAY < _LEAST_COVERAGE * coverage * (fn + tn + others)
-    of_others = is_thin | ((others > 0) & (tn < _FEWEST_NEGATIVES * fn))
-    return tf.stack([(flagged + others > 0) & (fp + tn == 0), of_others])
 
 
 def _moved(

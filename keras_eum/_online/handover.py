@@ -3,14 +3,14 @@
 import numpy as np
 
 from keras_eum._goal.objective import Objective
-from keras_eum._online import budget
+from keras_eum._online.budget import Budget
 from keras_eum._online.policy import Policy
-from keras_eum._online.state import CALIBRATION, RECENT, Layout, State
+from keras_eum._online.state import CALIBRATION, LATELY, RECENT, Layout, State
 from keras_eum._rows.confusion import Counts
 from keras_eum.utilities._constrained import Limit
 
 _COUNTS = ("labelled", "pending", "adjustment", "basis", "earlier", *RECENT)
-_OF_A_COUNT = ("labelled", "pending", "adjustment", *RECENT, "waiting", "awaiting", "heard")
+_OF_A_COUNT = ("labelled", "pending", "adjustment", *RECENT, "waiting", "awaiting", *LATELY)
 
 
 def restarted(state: State, *, expects_labels: bool) -> State:
@@ -21,7 +21,7 @@ def restarted(state: State, *, expects_labels: bool) -> State:
         started=state.clock,
         forgotten=(state.forgotten + state.waiting) * expects_labels,
         earlier=state.basis if state.earlier.shape[0] else state.earlier,
-        period=budget.restarted(state.period) if state.period.shape[0] else state.period,
+        pace=Budget.of(state).restarted() if state.pace.shape[0] else state.pace,
     )
 
 
@@ -45,6 +45,7 @@ def for_new_model(state: State, layout: Layout) -> State:
         rows = state.awaiting.sum() if was_two_way else state.waiting
         more = [state.awaiting[1], rows * layout.num_labels] if was_two_way else [0, rows * added]
         parts["awaiting"] = state.awaiting + more
+        parts |= {name: 0 * parts[name] for name in LATELY}
     return layout.filled({k: v for k, v in parts.items() if k not in (*CALIBRATION, "scores")})
 
 

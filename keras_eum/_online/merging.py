@@ -9,8 +9,10 @@ import numpy as np
 from keras_eum import _stored
 from keras_eum._online import loading
 from keras_eum._online.state import (
+    AVERAGED,
     CALIBRATION,
     FADING,
+    LATELY,
     OTHER_GOAL,
     OTHER_GOAL_REMEDY,
     RECENT,
@@ -20,7 +22,7 @@ from keras_eum._online.state import (
     State,
 )
 
-_TALLIES = ("clock", "waiting", "announced", "forgotten", "lessons", "awaiting", "heard")
+_TALLIES = ("clock", "waiting", "announced", "forgotten", "lessons", "awaiting")
 
 
 def merge_states(common: Any, states: Sequence[Any]) -> np.ndarray:
@@ -64,8 +66,9 @@ def merge_states(common: Any, states: Sequence[Any]) -> np.ndarray:
     parts = {name: added(name, None) for name in _TALLIES}
     for names, decay in zip((FADING, RECENT), layout.decays, strict=True):
         parts |= {name: added(name, decay) for name in names}
-    parts |= {name: averaged(name, rows) for name in ("multipliers", "pivots", "scores")}
+    parts |= {name: averaged(name, rows) for name in AVERAGED}
     parts |= {name: averaged(name, each("lessons") - base.lessons) for name in CALIBRATION}
+    parts |= {name: averaged(name, np.ones(len(replicas))) for name in LATELY}
     # Each replica may spend all that it knows to be saved, so it gets only its share.
     saved = parts["saved"] + parts["set_aside"]
     parts["saved"] = saved / len(replicas)
@@ -129,6 +132,13 @@ def _check_since(base: State, replicas: list[State]) -> None:
             raise ValueError(
                 "One of `states` had `restart_count` or `for_new_model` since `common`. Merge "
                 "first, do that to the merged state, and give the result to every replica."
+            )
+        took_rows = one.clock > base.clock and not np.allclose(one.heard, base.heard)
+        if took_rows and not one.announced and any(other.announced for other in replicas):
+            raise ValueError(
+                f"`states[{i}]` has decided no rows, so its feedback was for another replica's, "
+                "which would count twice. Pass `common` in its place, and send that feedback again "
+                "after the merge."
             )
         twins = (j for j in range(i) if _are_alike(one, replicas[j]))
         if not _are_alike(one, base) and (twin := next(twins, None)) is not None:

@@ -7,9 +7,9 @@ import numpy as np
 from keras_eum._base.backend import Tensor, gradient, tf
 from keras_eum._goal.objective import Objective, squared
 from keras_eum._online import caps, drift
-from keras_eum._online.budget import Period
+from keras_eum._online.budget import Budget
 from keras_eum._online.policy import Policy, as_float64
-from keras_eum._online.state import NO_PERIOD, State
+from keras_eum._online.state import State
 from keras_eum._rows.confusion import Counts
 from keras_eum._statistics import intervals
 from keras_eum._statistics.figures import Evidence, Report, figures_of, quantities
@@ -94,10 +94,7 @@ def figures(policy: Policy, state: State, confidence: float) -> dict[str, Any]:
         rows = tf.minimum(found["rows"], 1 / (1 - policy.recent_decay))
         found["recent"] = {"rows": rows, **_of_counts(objective, *lately, confidence, False)}
     if policy.has_budget:
-        period = Period(*tf.unstack(state.period))
-        left = policy.flags_per_period - period.flags * as_float64(period.number > NO_PERIOD)
-        totals = {"allowed": period.allowed, "unspent": tf.nn.relu(period.allowed - period.spent)}
-        found["budget"] = {"left": tf.nn.relu(left), **totals}
+        found["budget"] = Budget.of(state).figures(policy.flags_per_period)
     own = {"confidence": tf.constant(confidence, tf.float64), "awaiting_labels": state.waiting}
     return own | found | {"scores": drift.figures(state.scores)}
 

@@ -7,9 +7,9 @@ from keras_eum._base.backend import Tensor, in_xla, tf
 from keras_eum._goal.gains import Line, over_views, select
 from keras_eum._goal.objective import Objective
 from keras_eum._online import caps, outliers, steering
-from keras_eum._online.budget import Period
+from keras_eum._online.budget import Budget
 from keras_eum._online.requests import Batch
-from keras_eum._online.state import Layout, State
+from keras_eum._online.state import BUDGET, Layout, State
 from keras_eum._rows.confusion import Counts, row_counts
 from keras_eum._rows.tasks import logits_of
 
@@ -35,7 +35,8 @@ class Walk(NamedTuple):
     multipliers: Tensor
     pivots: Tensor
     saved: Tensor
-    period: Tensor
+    periods: Tensor
+    pace: Tensor
     worths: Tensor
 
     @classmethod
@@ -144,10 +145,8 @@ class Policy(NamedTuple):
     @property
     def changing(self) -> list[str]:
         """What of a `Walk` a row changes, beside the counts and the clock."""
-        names = ["multipliers", "pivots"] * bool(self.objective.limits) + ["saved"] * bool(
-            self.caps
-        )
-        return names + ["period", "worths"] * self.has_budget
+        names = ["multipliers", "pivots"] * bool(self.objective.limits)
+        return names + ["saved"] * bool(self.caps) + [*BUDGET] * self.has_budget
 
     def line(self, walk: Walk) -> Line:
         return self.objective.line(self.smoothed(walk.counts), self._pressure(walk))
@@ -171,8 +170,7 @@ class Policy(NamedTuple):
             saved = self.aged(walk.saved)
             rooms.append(caps.room(self.objective, saved, walk.bounded, row.views, allowance))
         if self.has_budget:
-            period, worths = self._period(walk, row)
-            allows = period.allows(worths, self._worth(walk, row), self.flags_per_period)
+            allows = self._budget(walk, row).allows(self._worth(walk, row), self.flags_per_period)
             rooms.append(as_float64(allows))
         for room in rooms:
             decisions = caps.within(self.objective, decisions, room, lambda: self._gains(walk, row))
@@ -188,9 +186,8 @@ class Policy(NamedTuple):
             counts=counts, clock=walk.clock + 1, earlier=walk.earlier.map(self.aged)
         )
         if self.has_budget:
-            period, worths = self._period(walk, row)
-            period, worths = period.counted(worths, self._worth(walk, row), decisions[-1])
-            end = end._replace(period=period, worths=worths)
+            own = self._budget(walk, row).counted(self._worth(walk, row), decisions[-1])
+            end = end._replace(**own)
         if not self.objective.limits:
             return end
         unlabelled = Batch(row.p, views=views)
@@ -279,8 +276,8 @@ class Policy(NamedTuple):
         counts = self.smoothed(walk.counts)
         return self.objective.gains(counts, as_float64(rows.p), self._pressure(walk))
 
-    def _period(self, walk: Walk, row: Batch) -> tuple[Period, Tensor]:
-        return Period.at(walk.period, walk.worths, row.period[0], self.flags_per_period)
+    def _budget(self, walk: Walk, row: Batch) -> Budget:
+        return Budget.of(walk).at(row.period[0], self.flags_per_period)
 
     def _worth(self, walk: Walk, row: Batch) -> Tensor:
         """What a budget ranks by, on a scale that stays as counts grow and a calibration moves."""

@@ -11,44 +11,57 @@ from keras_eum._base.backend import Tensor, after, tf
 from keras_eum._online.requests import Batch
 from keras_eum._online.state import REMEMBERED, State
 
-# A receipt is the clock, plus a tag below a half that tells replicas' rows apart.
-_TAGS = 4096
+# A receipt is the clock, plus a tag below a quarter that tells replicas' rows apart. Together they
+# have this many bits, which survive a change in a double's last digits.
+_BITS = 47
 # Fewer distinct rows than this could make the same call again by chance.
 _FEWEST_DISTINCT = 8
 # Five bytes, which survive a change in a double's last digits.
 _PLACE_VALUES = np.append(256.0 ** np.arange(5), np.zeros(3))
+_KEYS, _STRIDE = 2.0**40 + 1, 1_000_003.0
 _ONCE = "Send each row's label once, to the layer that decided it."
 
 
 def receipts(state: State, p: Tensor) -> Tensor:
     """For rows about to be decided."""
     so_far = tf.stack([tf.reduce_sum(state.scores), tf.reduce_sum(tf.cast(p, tf.float64))])
-    tag = _fingerprints(so_far[None])[0] % _TAGS / (2 * _TAGS)
-    return state.clock + tag + tf.cast(tf.range(tf.shape(p)[0])[:, None] + 1, tf.float64)
+    at = state.clock + tf.cast(tf.range(tf.shape(p)[0])[:, None] + 1, tf.float64)
+    tag, grain = _fingerprints(so_far[None])[0] / (4 * _KEYS), _grain(at)
+    return at + tf.floor(tag / grain) * grain
 
 
 def decided_at(receipt: Tensor) -> Tensor:
-    return tf.round(receipt - 0.25)
+    return tf.round(receipt - 0.125)
 
 
 def unrepeated(state: State, rows: Batch) -> tuple[Batch, Tensor]:
-    """The rows whose receipts are new, and the fingerprints to remember from now on."""
-    at, size = decided_at(rows.receipt), tf.shape(rows.p)[0]
+    """The labels that are new by their receipts, and the fingerprints to remember from now on."""
+    at = decided_at(rows.receipt)
     problem = "`receipt` was never issued by this layer"
     issued = require((at >= 1) & (at <= state.clock), rows.receipt, problem, _ONCE)
-    keys = _of_rows(rows, tf.round(rows.receipt * 2 * _TAGS)[:, None])
+    of_rows = _fingerprints(tf.stack([at, tf.round(rows.receipt / _grain(at))], 1))[:, None]
+    shown = tf.ones_like(of_rows, tf.bool) if rows.observed is None else rows.observed > 0
+    # A row's labels may come one by one. Those of a row that is not whole are each remembered.
+    width = shown.shape[1]
+    each = 1 + (of_rows + _STRIDE * np.arange(width) % _KEYS) % _KEYS if width > 1 else of_rows
     known = tf.sort(state.answered)
-    is_known = tf.gather(known, tf.minimum(tf.searchsorted(known, keys), REMEMBERED - 1)) == keys
+    is_known = shown & (_is_among(known, of_rows) | _is_among(known, each))
     # A call that is longer than the memory is remembered as a whole, by a key that comes last.
-    whole = _fingerprints(keys[None])
-    is_long, is_again = size >= REMEMBERED, tf.reduce_any(state.answered == whole)
+    listed = tf.boolean_mask(each, shown)
+    whole = _fingerprints(listed[None])
+    is_again = tf.reduce_any(state.answered == whole)
+    is_new = shown & ~is_known & ~is_again & _comes_first(tf.where(shown, each, -each))
+    is_whole = tf.reduce_all(shown, 1, keepdims=True)
+    is_kept = tf.where(is_whole, tf.reduce_any(is_new, 1, True) & (np.arange(width) == 0), is_new)
+    keys = tf.boolean_mask(tf.where(is_whole, of_rows, each), is_kept)
+    repeats = tf.reduce_sum(tf.cast(tf.reduce_any(is_known, 1), tf.int32))
+    is_long = (tf.size(keys) + repeats >= REMEMBERED) & ~is_again
     problem = f"Of {REMEMBERED:,} rows or more, some had their labels before, and others may have"
-    repeats = tf.reduce_sum(tf.cast(is_known, tf.int32))
-    clear = require(~is_long | is_again | (repeats == 0), repeats, problem, _ONCE)
-    distinct, places = tf.unique(keys)
-    firsts = tf.math.unsorted_segment_min(tf.range(size), places, tf.size(distinct))
-    new = tf.boolean_mask(firsts, ~tf.gather(is_known, firsts) & ~is_again)
-    keys = tf.concat([tf.gather(keys, new), whole[: tf.cast(is_long & ~is_again, tf.int32)]], 0)
+    clear = require(~is_long | (repeats == 0), repeats, problem, _ONCE)
+    keys = tf.concat([keys, whole[: tf.cast(is_long, tf.int32)]], 0)
+    if rows.observed is not None:
+        rows = rows._replace(observed=tf.where(is_new, rows.observed, tf.zeros_like(rows.observed)))
+    new = tf.where(tf.reduce_any(is_new, 1))[:, 0]
     return rows.take(after([issued, clear], new)), _with_keys(state.answered, keys)
 
 
@@ -57,7 +70,7 @@ def check_new_call(state: State, rows: Batch, takes_all: Tensor) -> Tensor:
 
     Rows may be decided twice, so a call that `takes_all` that is pending is no repeat.
     """
-    keys = _of_rows(rows, rows.decisions)
+    keys = _of_rows(rows)
     is_telling = tf.size(tf.unique(keys)[0]) >= _FEWEST_DISTINCT
     key = _fingerprints(tf.concat([keys, state.started[None]], 0)[None])
     is_again = is_telling & tf.reduce_any(state.answered == key) & ~takes_all
@@ -72,6 +85,13 @@ def check_new_call(state: State, rows: Batch, takes_all: Tensor) -> Tensor:
     return after([new, current], _with_keys(state.answered, key[: tf.cast(is_telling, tf.int32)]))
 
 
+def check_needs_no_receipts(state: State) -> Tensor:
+    """For an export that has none, and so could take no feedback at all."""
+    problem = "`state` awaits labels from before its `restart_count`, which need receipts. Rows"
+    remedy = "Export with `receipts=True`, or call `restart_count(expect_labels=False)` first."
+    return require(state.forgotten == 0, state.forgotten, problem, remedy)
+
+
 def check_awaited(state: State, sides: Tensor, is_unannounced: Tensor) -> Tensor:
     """`sides` are the flagged and the other entries that feedback brings."""
     problem = "Feedback has more flagged or unflagged rows than await labels. Too many"
@@ -80,13 +100,31 @@ def check_awaited(state: State, sides: Tensor, is_unannounced: Tensor) -> Tensor
     return require(is_unannounced | (surplus <= 0), surplus, problem, remedy)
 
 
-def _of_rows(rows: Batch, first: Tensor) -> Tensor:
+def _grain(at: Tensor) -> Tensor:
+    """Of the tags at these clocks. The half keeps a power of two clear of rounding."""
+    return 2 ** (tf.math.ceil(tf.math.log(at + 0.5) / np.log(2)) - _BITS)
+
+
+def _is_among(ascending: Tensor, keys: Tensor) -> Tensor:
+    places = tf.minimum(tf.searchsorted(ascending, tf.reshape(keys, [-1])), REMEMBERED - 1)
+    return tf.gather(ascending, tf.reshape(places, tf.shape(keys))) == keys
+
+
+def _comes_first(keys: Tensor) -> Tensor:
+    distinct, kinds = tf.unique(tf.reshape(keys, [-1]))
+    places = tf.range(tf.size(keys))
+    firsts = tf.math.unsorted_segment_min(places, kinds, tf.size(distinct))
+    return tf.reshape(tf.gather(firsts, kinds) == places, tf.shape(keys))
+
+
+def _of_rows(rows: Batch) -> Tensor:
     """Labels are left out, so that a row with another label is a repeat too."""
-    parts = [first, rows.p, rows.observed, rows.views]
+    parts = [rows.decisions, rows.p, rows.observed, rows.views]
     if rows.indices is not None:  # whose later columns are the true labels, at any width
         own = tf.cast(tf.where(rows.allowed, rows.indices + 1, 0), tf.float32)
         parts[:2] = (
-            tf.reduce_sum(tf.cast(one, tf.float64), 1, True) for one in (first, own * rows.p)
+            tf.reduce_sum(tf.cast(one, tf.float64), 1, True)
+            for one in (rows.decisions, own * rows.p)
         )
     return _fingerprints(
         tf.concat([tf.cast(one, tf.float64) for one in parts if one is not None], 1)

@@ -7,7 +7,8 @@ from typing import Any
 
 from keras_eum._base.assertions import reason_of, require
 from keras_eum._base.backend import Graph, Tensor, after, on_host, on_one_thread, replica_count, tf
-from keras_eum._online import budget, candidates, feedback, mixing, repeats, replicas, step
+from keras_eum._online import candidates, feedback, mixing, repeats, replicas, step
+from keras_eum._online.budget import Budget
 from keras_eum._online.chunks import Chunks
 from keras_eum._online.policy import Policy, Walk
 from keras_eum._online.requests import Batch, Reader, Request, unflatten
@@ -58,20 +59,15 @@ class Runner:
             turn = self.store.begin(request)
             flat, places = self.reader.flatten(turn.inputs)
             self._check_candidates(flat)
-            if self.policy.has_budget:
-                if "period" not in flat:
-                    raise ValueError(
-                        "`flags_per_period` needs each row's `period`, such as its day. Pass "
-                        "`period=`, or call the layer on a dict of that and 'probabilities'."
-                    )
-                flat = after([budget.check(flat["period"], turn.state.period)], flat)
             is_many = flat["probabilities"].shape[0] != 1
             xla, is_sorted = xla and is_many, None
-            if (
-                is_many
-                and self.policy.layout.calibrates
-                and flat.keys() & {"y_true", "period"} == {"y_true"}
-            ):
+            layout = self.policy.layout
+            if layout.has_budget and "period" not in flat:
+                raise ValueError(
+                    "`flags_per_period` needs each row's `period`, such as its day. Pass "
+                    "`period=`, or call the layer on a dict of that and 'probabilities'."
+                )
+            if is_many and layout.calibrates and "y_true" in flat and not layout.has_budget:
                 is_sorted = mixing.are_sorted(flat["y_true"])
                 flat = mixing.mixed(is_sorted, flat)
             chunks = Chunks(self.policy, self.reader).graph(turn.state, flat, xla=xla)
@@ -83,6 +79,8 @@ class Runner:
                 outputs = mixing.mixed(is_sorted, outputs, back=True)
             if with_receipt:
                 outputs["receipt"] = repeats.receipts(turn.state, flat["probabilities"])
+            if layout.has_budget:
+                state = after([Budget.of(state).check(flat["period"])], state)
             state = self._with_finite_prices(state)
             return self.store.commit(turn, state, _shaped_as(turn.inputs, outputs, places))
 

@@ -21,7 +21,7 @@ from keras_eum._rows.confusion import Counts
 from keras_eum._rows.tasks import TASKS, Task
 
 VERSION = 3
-REMEMBERED, SCORE_BINS = 1024, 512
+REMEMBERED, SCORE_BINS, OPEN_PERIODS = 1024, 512, 8
 NO_PERIOD = -(2.0**45)
 OTHER_GOAL = "was counted for another goal, with other bounds or weights"
 OTHER_GOAL_REMEDY = "Load it into a layer with that goal, and call `for_new_goal`."
@@ -56,22 +56,28 @@ class State(NamedTuple):
     set_aside: Tensor  # those that the other replicas may
     line: Tensor  # the calibration: what it adds to a logit, and for each unit of that logit
     trial: Tensor  # the best line, even where it is not applied, and its lead over the identity
+    usual: Tensor  # its mean in the long run, and the curvature that this remembers
     evidence: Tensor  # the curvature of the log loss, and that times the best line
     fresh: Tensor  # the same, of the labels since the line last moved
     scores: Tensor  # sums of the probabilities, and last their number: replayed, and decided lately
     awaiting: Tensor  # entries without labels: flagged, and others
-    heard: Tensor  # entries that `feedback` has brought, by cell
+    heard: Tensor  # entries that `feedback` has brought lately, by cell
+    backlog: Tensor  # what `awaiting` has grown by in that time
+    streak: Tensor  # of positives among them, and whether a negative has come since the last
     answered: Tensor  # fingerprints of the latest feedback
-    period: Tensor  # a `budget.Period`
+    periods: Tensor  # `budget.Periods`
+    pace: Tensor  # a `budget.Pace`
     worths: Tensor  # a histogram of what the rows of recent periods were worth
 
 
 _SCALARS = State._fields.index("labelled")
-_WHOLE = (*State._fields[:_SCALARS], "awaiting", "heard", "answered")
-CALIBRATION = ("line", "trial", "evidence", "fresh")
-SIGNED = ("adjustment", "saved", "set_aside", *CALIBRATION, "period")
+_WHOLE = (*State._fields[:_SCALARS], "awaiting", "answered", "periods")
+CALIBRATION = ("line", "trial", "usual", "evidence", "fresh")
+SIGNED = ("adjustment", "saved", "set_aside", *CALIBRATION, "backlog", "periods")
 # Those that are no sums. Of calls that overlap, the last one's stand.
-_REPLACED = ("multipliers", "pivots", *CALIBRATION, "scores", "answered", "period", "worths")
+BUDGET, AVERAGED = ("periods", "pace", "worths"), ("multipliers", "pivots", "scores")
+LATELY = ("heard", "backlog", "streak")
+_REPLACED = (*AVERAGED, *CALIBRATION, *LATELY, "answered", *BUDGET)
 FADING = ("labelled", "pending", "adjustment", "basis", "earlier", "saved", "set_aside")
 RECENT = ("recent_labelled", "recent_pending")
 
@@ -132,15 +138,14 @@ class Layout:
         shapes |= dict.fromkeys(("labelled", "pending", "adjustment", "basis"), counts)
         shapes |= dict.fromkeys(("multipliers", "pivots", "saved", "set_aside"), limits)
         shapes |= {"scores": (2, self.outputs + 1), "awaiting": (2,), "heard": (4,)}
-        shapes |= {"answered": (REMEMBERED,)}
+        shapes |= {"backlog": (2,), "streak": (2,), "answered": (REMEMBERED,)}
         shapes |= {"earlier": counts} if self.num_limits else {}
         shapes |= dict.fromkeys(RECENT, counts) if self.recent_rows else {}
         if self.calibrates:
-            shapes |= {
-                name: (n, self.outputs) for name, n in zip(CALIBRATION, (2, 3, 5, 5), strict=True)
-            }
+            pairs = zip(CALIBRATION, (2, 3, 3, 5, 5), strict=True)
+            shapes |= {name: (rows, self.outputs) for name, rows in pairs}
         if self.has_budget:
-            shapes |= {"period": (8,), "worths": (SCORE_BINS,)}
+            shapes |= {"periods": (4, OPEN_PERIODS), "pace": (6,), "worths": (SCORE_BINS,)}
         return {name: shapes.get(name, (0,)) for name in State._fields}
 
     @property
@@ -151,7 +156,7 @@ class Layout:
         """Those of the parts that this layout has, and the rest as before any row."""
         own = {name: np.zeros(shape) for name, shape in self.shapes.items()}
         own["sharers"] += 1
-        own["period"][:1] = NO_PERIOD
+        own["periods"][:1] = NO_PERIOD
         fitting = {k: v for k, v in parts.items() if math.prod(v.shape) and own[k].size}
         like = next(iter(fitting.values()), np.zeros(0))
         return State(**{name: constant(one, like) for name, one in own.items()} | fitting)
@@ -170,7 +175,6 @@ class Layout:
             require(is_sound, vector, f"`{name}` must hold finite counts of 0 or more", REMEDY),
         ]
         is_whole = self._entries(_WHOLE) > 0
-        is_whole[HEADER + self._start("period") :][: self.has_budget] = True
         vector = ops.where(is_whole | (abs(vector) < _NEGLIGIBLE), ops.round(vector), vector)
         return after(checks, vector)
 
@@ -204,9 +208,6 @@ class Layout:
     @property
     def _sizes(self) -> list[int]:
         return [math.prod(shape) for shape in self.shapes.values()]
-
-    def _start(self, name: str) -> int:
-        return sum(self._sizes[: State._fields.index(name)])
 
     def _entries(self, names: tuple[str, ...]) -> np.ndarray:
         """One for each entry of those parts."""

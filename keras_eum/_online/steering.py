@@ -25,7 +25,9 @@ from keras_eum.utilities._rates import PRECISION
 # Time is counted in a bound's rarer events, such as the misses that a floor on recall allows.
 # An error in the threshold is undone over the first span, and a debt is repaid over the second.
 _SETTLING, _SETTLING_SHARE = 1.0, 0.12
-_REPAYING, _REPAYING_SHARE = 10.0, 0.2
+_REPAYING, _REPAYING_SHARE = 10.0, 0.4
+# More events would hardly steady a threshold, and it would overshoot each change of season.
+_LONGEST_SETTLING = 100.0
 # Until there are about this many events, the probabilities are trusted more than the labels.
 _DOUBT = 10.0
 # Of a surprise in the labels. The calibration answers it too.
@@ -268,8 +270,10 @@ def _steps(
             )
             pull = tf.where(on_precision & (threshold > bounds) & (repaid > 0), above, pull)
         error += events * pull
-    memory = _SETTLING_SHARE * tf.minimum(move.since_new_model, all_rows)
-    pace = tf.maximum(_SETTLING + events * memory / all_rows, events * move.rows / all_rows)
+    memory = _SETTLING_SHARE * events * tf.minimum(move.since_new_model / all_rows, 1)
+    # A cap holds at every row anyway, and its events are so many that it would chase each day.
+    memory /= 1 + (1 - caps.is_kept(objective)) * memory / _LONGEST_SETTLING
+    pace = tf.maximum(_SETTLING + memory, events * move.rows / all_rows)
     # The better the classes are told apart, the further a threshold must go to change a rate.
     tp, fp, fn, tn = tf.unstack(cells, axis=1)
     reach = tf.maximum(tf.math.log(tp * tn / (fp * fn)), 1) / _USUAL_SEPARATION

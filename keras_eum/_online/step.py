@@ -95,13 +95,14 @@ def advance(policy: Policy, state: State, rows: Batch, length: Tensor) -> tuple[
     if policy.counts_recent:
         lately = counts_of(p, unseen, recent(policy))
         state = state._replace(recent_pending=state.recent_pending + lately)
-    is_decide = rows.labels is None
+    is_decide, unheard = rows.labels is None, sides(policy, as_float64(decisions), unseen)
     return decisions, state._replace(
         pending=tf.nn.relu(state.pending + pending),
         adjustment=state.adjustment + adjustment,
         waiting=start.waiting + seen - (0 if is_decide else tf.reduce_sum(any_label(observed))),
         announced=start.announced + seen * is_decide,
-        awaiting=start.awaiting + sides(policy, as_float64(decisions), unseen),
+        awaiting=start.awaiting + unheard,
+        backlog=start.backlog + unheard,
     )
 
 

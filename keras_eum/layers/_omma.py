@@ -72,7 +72,8 @@ class OMMA(StreamingLayer):
         calibrate: Learns a line on each label's logit from the labels, and applies it once they
             show that the probabilities are off. `False` is the paper's algorithm.
         correction_rate: The pace of that calibration: the step of an offset for each unit of
-            surprise, 0.05 unless given. Given one, it does not wait for evidence.
+            surprise, 0.05 unless given. Given one, it waits for no evidence, and follows each
+            spell in full.
         flags_per_period: The most rows to flag in one period, such as a day, for a two-way
             decision. `decide` and `replay` then need each row's `period`.
         recent_rows: Makes `report` also show about this many of the latest rows, apart.
@@ -191,7 +192,7 @@ class OMMA(StreamingLayer):
 
         With `return_receipt`, returns `(decisions, receipt)`. With its receipt, a row's feedback
         counts once however often it comes, and at its true age. `period` is for
-        `flags_per_period`: a whole number for each row that never falls, such as its day.
+        `flags_per_period`: a whole number for each row, such as its day.
         """
         request = self._request(probabilities, context, indices=indices, period=period)
         runner = self._running(request)

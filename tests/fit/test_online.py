@@ -52,6 +52,13 @@ def test_rows_sorted_by_class_or_weighted_warm_it_as_their_stream_would(fitted):
     assert abs(threshold(thinned) - mixed) > 0.05
 
 
+def test_a_budget_in_rows_is_refused_with_a_remedy_that_works(fitted):
+    with pytest.raises(ValueError, match=r"for_new_goal\(flags_per_period=3\)"):
+        fitted.online(flags_per_period=3)
+    omma = fitted.online().layers[-1].for_new_goal(flags_per_period=3)
+    assert omma.decide(np.ones(50), period=np.zeros(50)).numpy().sum() in (1, 2, 3)
+
+
 @pytest.mark.slow
 def test_a_budget_and_ignored_labels_carry_over():
     x, y = table("multilabel", 400)

@@ -18,24 +18,24 @@ P, Y = scores_and_labels(len(DAYS))
 
 
 def share_of_the_best(worth, decisions):
-    days = [day == DAYS for day in np.unique(DAYS)]
-    assert max(decisions[day].sum() for day in days) == 15
-    return worth @ decisions[:, 0] / sum(np.sort(worth[day])[-15:].sum() for day in days)
+    """From the third day on, when the layer knows how long one is."""
+    assert np.bincount(DAYS, decisions[:, 0]).max() == 15
+    days = [day == DAYS for day in np.unique(DAYS)[2:]]
+    caught = sum(worth[day] @ decisions[day, 0] for day in days)
+    return caught / sum(np.sort(worth[day])[-15:].sum() for day in days)
 
 
 def test_it_is_never_exceeded():
     omma = OMMA("recall", flags_per_period=3, num_labels=1)
-    spells = st.tuples(st.sampled_from([0, 0.5, 1]), st.integers(2, 40), st.integers(0, 2))
+    spells = st.tuples(st.sampled_from([0, 0.5, 1]), st.integers(2, 40), st.integers(-1, 2))
 
     @given(st.lists(spells, min_size=1, max_size=8))
     def check(spells):
         omma.reset_state()
-        day, days, flags = 0, [], []
+        day, days, flags = 10, [], []
         for level, rows, later in spells:
             day += later
-            flags += (
-                omma.decide(np.full(rows, level, "float32"), period=[day] * rows).numpy().tolist()
-            )
+            flags += list(omma.decide(np.full(rows, level), period=[day] * rows).numpy())
             days += [day] * rows
             omma.restart_count()
         assert np.bincount(days, flags).max() <= 3
@@ -46,7 +46,7 @@ def test_it_is_never_exceeded():
 def test_it_is_spent_on_the_best_rows_however_they_are_batched():
     omma = OMMA("recall", flags_per_period=15)
     decisions = omma.decide(P, period=DAYS).numpy()
-    assert share_of_the_best(P[:, 0], decisions) > 0.92
+    assert share_of_the_best(P[:, 0], decisions) > 0.95
     budget, today = omma.report()["budget"], decisions[DAYS[-1] == DAYS].sum()
     assert budget == {"allowed": 585, "unspent": 585 - decisions.sum() + today, "left": 15 - today}
     omma.reset_state()
@@ -64,20 +64,32 @@ def test_with_amounts(rng):
 
 @pytest.mark.slow
 def test_beside_a_floor():
-    goal, p = Constrained("recall", at_least={"precision": 0.8}), P[:, 0]
-    decisions = OMMA(goal, flags_per_period=15).replay(p, Y, period=DAYS).numpy()
-    assert np.bincount(DAYS, decisions).max() <= 15 and decisions.sum() > 200
-    assert metrics.precision_score(Y, decisions) > 0.78
+    goal, (p, y) = Constrained("recall", at_least={"precision": 0.8}), scores_and_labels(80_000)
+    days = np.arange(len(y)) // 500
+    decisions = OMMA(goal, flags_per_period=15).replay(p[:, 0], y, period=days).numpy()
+    assert np.bincount(days, decisions).max() <= 15 and decisions.sum() > 1000
+    assert metrics.precision_score(y, decisions) > 0.79
+
+
+def test_a_mistyped_period_and_stragglers_disturb_no_other_day():
+    omma, days = OMMA("recall", flags_per_period=15), DAYS.copy()
+    days[5250] += 9000
+    days[np.flatnonzero(np.diff(DAYS))[::3] + 5] -= 1
+    decisions = omma.decide(P, period=days).numpy()[:, 0]
+    assert np.bincount(days, decisions).max() == 15
+    omma.reset_state()
+    assert P[:, 0] @ decisions > 0.98 * P[:, 0] @ omma.decide(P, period=DAYS).numpy()[:, 0]
 
 
 def test_mistakes_are_named_and_change_nothing():
     omma = OMMA("recall", flags_per_period=15)
-    omma.decide(P[:2], period=[3, 4])
+    omma.decide(P[:9], period=np.arange(3, 12))
     state = omma.get_state()
     for call, message in [
         (lambda: omma.decide(P[:2]), "needs each row's `period`"),
-        (lambda: omma.decide(P[:2], period=[3, 4]), "below that of an earlier row. Received: 3"),
-        (lambda: omma.decide(P[:2], period=[6, 5]), "below that of an earlier row"),
+        (lambda: omma.decide(P[:2], period=[3, 4]), "`period` is closed.* Received: 3"),
+        (lambda: omma.decide(P[:2], period=[12, 4]), "`period` is closed.* Received: 4"),
+        (lambda: omma.decide(P[:2], period=[11, 11.5]), "whole numbers"),
         (lambda: omma.decide(P[:2], period=[4, 5, 6]), "`period` does not fit"),
         (lambda: omma.freeze(), "No fixed rule"),
         (lambda: omma(P[:2]), "counts nothing cannot keep"),

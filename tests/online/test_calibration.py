@@ -111,6 +111,43 @@ def test_labels_for_flagged_rows_and_reported_misses(gets_label):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "is_reviewed",
+    [
+        lambda at, flagged, p: flagged & (at < 30),
+        lambda at, flagged, p: at < 6000,
+        lambda at, flagged, p: flagged | (at < 6000),
+        lambda at, flagged, p: flagged & (at % 2 == 0),
+        lambda at, flagged, p: flagged & (p > 0.5),
+    ],
+    ids=["a few rows", "all, then none", "all, then the flagged", "half of those", "their top"],
+)
+def test_all_positives_are_reported_and_some_rows_reviewed(is_reviewed):
+    (p, y), omma = scores_and_labels(20_000), OMMA("f1")
+    decisions = np.zeros_like(p)
+    for at in np.split(np.arange(len(p)), 80):
+        decisions[at] = omma.decide(p[at])
+        due = at[y[at] | is_reviewed(at, decisions[at, 0] == 1, p[at, 0])]
+        omma.feedback(y[due], probabilities=p[due], decisions=decisions[due])
+    best = OMMA("f1", calibrate=False).replay(p, y)
+    assert metrics.f1_score(y, decisions) > metrics.f1_score(y, best) - 0.01
+
+
+@pytest.mark.slow
+def test_positives_come_at_once_and_negatives_at_night():
+    (p, y), omma = scores_and_labels(20_000), OMMA("f1")
+    decisions = np.zeros_like(p)
+    for day in np.split(np.arange(len(p)), 10):
+        for at in np.split(day, 8):
+            decisions[at], due = omma.decide(p[at]), at[y[at]]
+            omma.feedback(y[due], probabilities=p[due], decisions=decisions[due])
+        due = day[~y[day]]
+        omma.feedback(y[due], probabilities=p[due], decisions=decisions[due])
+    best = OMMA("f1", calibrate=False).replay(p, y)
+    assert metrics.f1_score(y, decisions) > metrics.f1_score(y, best) - 0.01
+
+
+@pytest.mark.slow
 def test_flagged_rows_alone_teach_the_calibration():
     p, y = scores_and_labels(20_000)
     options = {"size": 250, "gets_label": lambda flagged, y: flagged | y}

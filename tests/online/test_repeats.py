@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_eum as eum
 from keras_eum.layers import OMMA
 from tests.online.cases import TENTH, scores_and_labels
-from tests.support import cells, counts_in, parts_of
+from tests.support import Served, cells, counts_in, parts_of
 
 P, Y = scores_and_labels(4000)
 
@@ -47,6 +48,46 @@ def test_with_receipts_each_row_counts_once_however_a_queue_batches_it():
         assert omma.report()["awaiting_labels"] == 200 - len(once["y_true"])
 
     check()
+
+
+def test_a_repeat_is_known_by_its_receipt_alone():
+    omma = OMMA("f1")
+    echo = decided(omma, slice(200))
+    omma.feedback(**echo(slice(100)))
+    before = omma.get_state()
+    omma.feedback(**echo(slice(100)) | {"probabilities": P[:100].round(3)})
+    np.testing.assert_array_equal(omma.get_state(), before)
+
+
+def test_each_label_of_a_row_counts_once_whichever_come_together():
+    omma = OMMA("f1_macro", task="multilabel", ignore_class=-1)
+    p, y = P[:90].reshape(30, 3), Y[:90].reshape(30, 3).astype(int)
+    decisions, receipt = (one.numpy() for one in omma.decide(p, return_receipt=True))
+    start = omma.get_state()
+    parts = st.tuples(st.integers(0, 29), st.tuples(*[st.booleans()] * 3))
+
+    @given(st.lists(st.lists(parts, min_size=2, max_size=40), max_size=4))
+    def check(deliveries):
+        omma.set_state(start)
+        came = np.zeros(y.shape, bool)
+        for delivery in deliveries:
+            at, shown = map(np.array, zip(*delivery, strict=True))
+            echoed = {"probabilities": p[at], "decisions": decisions[at], "receipt": receipt[at]}
+            omma.feedback(np.where(shown, y[at], -1), **echoed)
+            np.logical_or.at(came, at, shown)
+        labelled, pending = counts_in(omma.get_state(), 3)
+        np.testing.assert_array_equal(labelled, (cells(y, decisions) * came).sum(1))
+        np.testing.assert_allclose(pending.sum(0), (~came).sum(0), atol=1e-6)
+
+    check()
+
+
+def test_rows_that_came_without_a_label_are_no_repeats():
+    omma = OMMA("f1", ignore_class=-1)
+    echo = decided(omma)
+    omma.feedback(**echo() | {"y_true": np.where(np.arange(4000) < 2000, Y, -1)})
+    omma.feedback(**echo() | {"y_true": np.where(np.arange(4000) < 2000, -1, Y)})
+    assert counts_in(omma.get_state(), 1)[0].sum() == 4000
 
 
 def test_a_call_longer_than_the_memory():
@@ -123,6 +164,23 @@ def test_a_merge_counts_each_row_once():
     for echo in echoes:  # whose receipts have the same clocks
         first.feedback(**echo())
     assert (first.report()["rows"], first.report()["awaiting_labels"]) == (4000, 0)
+
+
+def test_feedback_to_a_replica_that_decided_nothing_is_not_merged():
+    first, second = (OMMA("f1", num_labels=1) for _ in range(2))
+    common = first.get_state()
+    second.feedback(**decided(first)(receipts=False))
+    with pytest.raises(ValueError, match=r"`states\[1\]` has decided no rows"):
+        eum.merge_states(common, [first.get_state(), second.get_state()])
+
+
+def test_an_export_refuses_a_state_whose_feedback_it_could_not_take(tmp_path):
+    omma = OMMA("f1", num_labels=1)
+    served = Served(omma, tmp_path)
+    decided(omma, slice(100))
+    omma.restart_count()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="receipts=True"):
+        served("set_state", state=omma.get_state())
 
 
 @pytest.mark.slow

@@ -148,6 +148,12 @@ def test_a_state_with_bounds_keeps_its_rule_also_through_a_merge(folder):
         for state in (stored[name], eum.merge_states(stored["state"], [stored[name]])):
             omma.set_state(state)
             np.testing.assert_allclose(omma.thresholds(), threshold, rtol=1e-6)
+    omma.set_state(stored["state"])
+    pending = {"decisions": stored["decided"], "receipt": stored["receipt"]}
+    omma.feedback(stored["y"], probabilities=stored["p"], **pending)
+    # It is steered by today's steps, which are not quite those of release 0.2.0.
+    steered = np.load(folder.parent / "0.2.0" / "steered" / "expected.npz")["decisions"]
+    assert np.mean(omma.decide(stored["p"]).numpy() == steered) > 0.97
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ sides one at a time, so a sweep is as exact as that of a threshold.
 import numpy as np
 
 from keras_eum._goal.gains import Line
-from keras_eum._goal.objective import SMOOTHING
+from keras_eum._goal.objective import SMOOTHING, Objective
 from keras_eum._rows.confusion import Counts
 from keras_eum.decisions._problem import Problem
 from keras_eum.decisions._sweeps.base import MOST_ROUNDS, Sweeps, best_place
@@ -29,6 +29,7 @@ class ViewSweeps(Sweeps):
         super().__init__(problem)
         self._p, self._labels = self._rows.probabilities[:, 0], self._rows.labels[:, 0]
         self._views, self._weights = self._rows.weights_in(self._objective.views), problem.weights
+        self._kinds: dict[str | int, Objective] = {}
 
     def shared(self) -> np.ndarray:
         """The best threshold that reads no context."""
@@ -67,7 +68,7 @@ class ViewSweeps(Sweeps):
                 multipliers = self._moved(lines, multipliers, multipliers - before, margins)
             levels = np.tensordot([1, *multipliers], lines, 1)
             tried.append((levels, reached := self._counts(levels)))
-            shortfalls = self._shortfalls(reached).clip(0)
+            shortfalls = self._shortfalls(reached, np.arange(len(margins))).clip(0)
             is_settled = turn > _SETTLING or (turn > 1 and np.array_equal(reached, tried[-2][1]))
             if is_settled and not shortfalls.any():
                 break
@@ -81,13 +82,17 @@ class ViewSweeps(Sweeps):
         self, lines: np.ndarray, multipliers: np.ndarray, move: np.ndarray, margins: np.ndarray
     ) -> np.ndarray:
         """The multipliers, as far along `move` as the bounds that it serves need."""
+        if not move.any():
+            return multipliers
         levels, direction = np.tensordot([[1, *multipliers], [0, *move]], lines, 1)
         steps, options = self._sweep(levels, direction)
-        excess = ((self._shortfalls(options) + margins) @ move).clip(1e-12 * abs(move).sum())
+        served = np.flatnonzero(move)
+        excess = (self._shortfalls(options, served) + margins[served]) @ move[served]
+        excess = excess.clip(1e-12 * abs(move).sum())
         return (multipliers + move * steps[np.argmin(np.where(steps < 0, np.inf, excess))]).clip(0)
 
-    def _shortfalls(self, counts: Counts) -> np.ndarray:
-        pairs = self._objective.bounded
+    def _shortfalls(self, counts: Counts, places: np.ndarray) -> np.ndarray:
+        pairs = map(self._objective.bounded.__getitem__, places)
         return np.transpose([limit.shortfall(part.value(counts)) for limit, part in pairs])
 
     def _polished(self, levels: np.ndarray) -> np.ndarray:
@@ -109,9 +114,13 @@ class ViewSweeps(Sweeps):
     def _lines(self, counts: Counts) -> list[np.ndarray]:
         """The gains of the objective, and of each bound."""
         objective, found = self._objective, []
+        smoothed = objective.smoothed(counts, SMOOTHING)
         for sign, part in objective.signed_parts:
-            line = sign * np.array(part.line(objective.smoothed(counts, SMOOTHING), np.zeros(0)))
-            line *= np.arange(line.shape[1]) == part.view
+            # Bounds of one kind share a gradient's graph.
+            kind = part.unweighted.identity if part.built_in else id(part)
+            own = self._kinds.setdefault(kind, part.unweighted)
+            line = sign * np.array(own.line(smoothed.in_view(part.view), np.zeros(0)))
+            line = line * (np.arange(len(objective.views)) == part.view)
             found.append(np.where(abs(line) > _CANCELLED * abs(line).max(), line, 0)[None])
         return found
 
@@ -129,7 +138,7 @@ class ViewSweeps(Sweeps):
         cuts = np.flatnonzero(low < high)
         low, high, reach = low[cuts], high[cuts], abs(turns).max(initial=0) or 1.0
         middles = (np.maximum(low, -2 * reach) + np.minimum(high, 2 * reach)) / 2
-        first = self.problem.counts_at(np.where(rates == 0, gains >= 0, rates < 0)[:, None])
+        first = self._counts_at(np.where(rates == 0, gains >= 0, rates < 0))
         signed = np.sign(rates[moving])[:, None] * self._weights[moving]
         tp, fp = (
             np.pad(np.cumsum(signed * side[moving, None], axis=0), [(1, 0), (0, 0)])[cuts]
@@ -143,4 +152,10 @@ class ViewSweeps(Sweeps):
         return self._views @ slopes * self._p + self._views @ offsets
 
     def _counts(self, levels: np.ndarray) -> Counts:
-        return self.problem.counts_at(self.decisions(levels))
+        return self._counts_at(self._gains(levels) >= 0)
+
+    def _counts_at(self, flags: np.ndarray) -> Counts:
+        """One product, where a pass over each view's rows would cost ten times as much."""
+        y = self._labels
+        cells = np.array([y * flags, (1 - y) * flags, y * ~flags, (1 - y) * ~flags])
+        return Counts(cells @ self._weights)
