@@ -19,10 +19,14 @@ _FIRST_PERIOD = 2.0
 # Lengths vary by at least this share.
 _LEAST_SPREAD = 0.02
 _REMEDY = "Pass a whole number for each row, such as its day, and the rows in order of time."
+_REOPEN = (
+    "Pass the rows in order of time. To forget all periods and their flags, call "
+    "`for_new_goal(flags_per_period=None)`, and then once more with the budget."
+)
 
 
 class Periods(NamedTuple):
-    """The highest few, so that neither a straggler nor a mistyped number disturbs the others."""
+    """The last few, so that neither a straggler nor a mistyped number disturbs the others."""
 
     numbers: Tensor
     is_running: Tensor  # 1 for that of the last row
@@ -39,7 +43,8 @@ class Pace(NamedTuple):
     variance: Tensor
     allowed: Tensor  # flags, in those that have ended since the count began
     spent: Tensor  # in those and the running one
-    too_late: Tensor  # by how much the latest row of a closed period lies above `NO_PERIOD`
+    closed: Tensor  # by how much the highest period whose flags are forgotten is above `NO_PERIOD`
+    too_late: Tensor  # the same, of the latest row that is not above that one
 
 
 class Budget(NamedTuple):
@@ -54,22 +59,27 @@ class Budget(NamedTuple):
 
     def at(self, number: Tensor, size: Tensor) -> Self:
         """As a row of the period `number` finds it."""
-        old, pace, lowest = self.periods, self.pace, tf.reduce_min(self.periods.numbers)
+        old, pace, height = self.periods, self.pace, number - NO_PERIOD
         is_own = tf.cast(old.numbers == number, tf.float64)
         begins = 1 - tf.reduce_max(is_own)
-        freed = begins * tf.one_hot(tf.argmin(old.numbers), OPEN_PERIODS, dtype=tf.float64)
+        # One without flags, as most mistyped ones are, can be forgotten and stay open.
+        has_flags, heights = tf.sign(old.flags), old.numbers - NO_PERIOD
+        order = heights - 2 * NO_PERIOD * tf.maximum(has_flags, old.is_running)
+        freed = begins * tf.one_hot(tf.argmin(order), OPEN_PERIODS, dtype=tf.float64)
         numbers, kept = tf.where(freed > 0, number, old.numbers), 1 - freed
         periods = Periods(numbers, is_own + freed, kept * old.rows, kept * old.flags)
         ends = begins * tf.reduce_max(old.is_running)
         # The first may have begun at any time, so the second replaces it.
         part = ends / tf.clip_by_value(pace.ended, 1, _MEMORY)
         surprise = old.running(old.rows) - pace.length
+        is_late = (begins > 0) & (height < pace.closed + 0.5) & (pace.too_late == 0)
         pace = pace._replace(
             ended=pace.ended + ends,
             length=pace.length + part * surprise,
             variance=(1 - part) * (pace.variance + part * surprise * surprise),
             allowed=pace.allowed + ends * size,
-            too_late=tf.where(number < lowest, number - NO_PERIOD, pace.too_late),
+            closed=tf.maximum(pace.closed, tf.reduce_sum(freed * has_flags * heights)),
+            too_late=tf.where(is_late, height, pace.too_late),
         )
         return type(self)(periods, pace, self.worths * (1 - ends / _MEMORY))
 
@@ -108,8 +118,8 @@ class Budget(NamedTuple):
         is_whole = (numbers == tf.round(numbers)) & (abs(numbers) < -NO_PERIOD)
         whole = require(is_whole, numbers, "`period` must be whole numbers within ±2⁴⁵", _REMEDY)
         is_open = (self.pace.too_late == 0) | ~tf.reduce_all(is_whole)
-        problem = f"`period` is closed, since {OPEN_PERIODS} higher ones have begun"
-        return whole & require(is_open, self.pace.too_late + NO_PERIOD, problem, _REMEDY)
+        problem = f"`period` is closed, since only the highest {OPEN_PERIODS} with flags are kept"
+        return whole & require(is_open, self.pace.too_late + NO_PERIOD, problem, _REOPEN)
 
     def _rows_to_come(self) -> Tensor:
         """About the mean of what a normal length exceeds the rows so far by, given that it does."""

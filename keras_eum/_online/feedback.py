@@ -13,7 +13,7 @@ from keras_eum._rows.confusion import Counts
 def feedback(policy: Policy, state: State, rows: Batch) -> State:
     start, has_receipts = state, rows.receipt is not None
     if has_receipts:
-        rows, answered = repeats.unrepeated(state, rows)
+        rows, is_first, answered = repeats.unrepeated(state, rows)
     shown = tf.ones([tf.shape(rows.p)[0], 1]) if rows.observed is None else rows.observed
     shown = observed = as_float64(shown)
     if has_receipts:
@@ -24,10 +24,10 @@ def feedback(policy: Policy, state: State, rows: Batch) -> State:
     # Rows that no `decide` announced, as after a pure call, take their turn on the clock now.
     is_unannounced = (state.announced == 0) & (not has_receipts)
     new_rows = tf.where(is_unannounced, tf.nn.relu(labels - state.waiting), 0)
-    state = step.aged(policy, state, new_rows)
+    state = step.aged(policy, state, new_rows)._replace(unannounced=state.unannounced + new_rows)
     if has_receipts:
         ages = recent_ages = state.clock - decided_at
-        late = tf.reduce_sum(step.any_label(shown)) - labels
+        late = tf.reduce_sum((step.any_label(shown) - seen) * is_first)
         state = state._replace(forgotten=tf.nn.relu(state.forgotten - late))
     else:
         ages = tf.cumsum(seen, exclusive=True, reverse=True)
@@ -49,7 +49,7 @@ def feedback(policy: Policy, state: State, rows: Batch) -> State:
     sides = after([repeats.check_awaited(state, sides, is_unannounced)], sides)
     state = state._replace(answered=answered, awaiting=tf.nn.relu(state.awaiting - sides))
     state = selection.tallied(policy, state, rows, observed)
-    is_selective = selection.is_selective(policy, state)
+    is_selective = selection.is_selective(policy, start, state)
     if policy.counts_recent:
         lately, taken = both(step.recent(policy), rows, recent_ages)
         state = state._replace(
@@ -61,7 +61,8 @@ def feedback(policy: Policy, state: State, rows: Batch) -> State:
     )
     priced = [known, implied] if rows.views is None else both(policy, cut, ages)
     state = _moved(policy, state, [known, implied], priced, is_selective)
-    state = state._replace(waiting=tf.nn.relu(state.waiting - labels))
+    firsts = tf.reduce_sum(seen * is_first) if has_receipts else labels
+    state = state._replace(waiting=tf.nn.relu(state.waiting - firsts))
     if policy.objective.limits:
         q = countable(calibration.applied(policy.objective.task, state.line, rows))
         new = counts_of(policy, cut, ages, q) * tf.math.divide_no_nan(new_rows, labels)

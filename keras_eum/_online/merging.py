@@ -22,7 +22,7 @@ from keras_eum._online.state import (
     State,
 )
 
-_TALLIES = ("clock", "waiting", "announced", "forgotten", "lessons", "awaiting")
+_TALLIES = ("clock", "waiting", "announced", "forgotten", "lessons", "awaiting", "unannounced")
 
 
 def merge_states(common: Any, states: Sequence[Any]) -> np.ndarray:
@@ -133,12 +133,12 @@ def _check_since(base: State, replicas: list[State]) -> None:
                 "One of `states` had `restart_count` or `for_new_model` since `common`. Merge "
                 "first, do that to the merged state, and give the result to every replica."
             )
-        took_rows = one.clock > base.clock and not np.allclose(one.heard, base.heard)
-        if took_rows and not one.announced and any(other.announced for other in replicas):
+        others_decided = any(other.announced for other in replicas if other is not one)
+        if one.unannounced > base.unannounced and others_decided:
             raise ValueError(
-                f"`states[{i}]` has decided no rows, so its feedback was for another replica's, "
-                "which would count twice. Pass `common` in its place, and send that feedback again "
-                "after the merge."
+                f"`states[{i}]` took feedback before it had decided a row, so those rows are another "
+                "replica's, and would count twice. Pass `common` in its place. Send each row's "
+                "feedback to the replica that decided it, or wait until after a merge."
             )
         twins = (j for j in range(i) if _are_alike(one, replicas[j]))
         if not _are_alike(one, base) and (twin := next(twins, None)) is not None:

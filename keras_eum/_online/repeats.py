@@ -34,35 +34,41 @@ def decided_at(receipt: Tensor) -> Tensor:
     return tf.round(receipt - 0.125)
 
 
-def unrepeated(state: State, rows: Batch) -> tuple[Batch, Tensor]:
-    """The labels that are new by their receipts, and the fingerprints to remember from now on."""
+def unrepeated(state: State, rows: Batch) -> tuple[Batch, Tensor, Tensor]:
+    """The labels that are new by their receipts, 1 for a row's first, and what to remember."""
     at = decided_at(rows.receipt)
     problem = "`receipt` was never issued by this layer"
     issued = require((at >= 1) & (at <= state.clock), rows.receipt, problem, _ONCE)
-    of_rows = _fingerprints(tf.stack([at, tf.round(rows.receipt / _grain(at))], 1))[:, None]
+    of_rows = _of_receipts(rows, at)[:, None]
     shown = tf.ones_like(of_rows, tf.bool) if rows.observed is None else rows.observed > 0
-    # A row's labels may come one by one. Those of a row that is not whole are each remembered.
-    width = shown.shape[1]
-    each = 1 + (of_rows + _STRIDE * np.arange(width) % _KEYS) % _KEYS if width > 1 else of_rows
-    known = tf.sort(state.answered)
-    is_known = shown & (_is_among(known, of_rows) | _is_among(known, each))
+    known, width = tf.sort(state.answered), shown.shape[1]
+    is_known = has_come = _is_among(known, of_rows)
+    of_labels = of_gaps = of_rows
+    if width > 1:  # A row's labels may come one by one.
+        places = 1 + np.arange(2 * width).reshape(2, width)
+        of_labels, of_gaps = (1 + (of_rows + _STRIDE * one % _KEYS) % _KEYS for one in places)
+        is_known = _is_among(known, of_labels) | (has_come & ~_is_among(known, of_gaps))
     # A call that is longer than the memory is remembered as a whole, by a key that comes last.
-    listed = tf.boolean_mask(each, shown)
-    whole = _fingerprints(listed[None])
+    whole = _fingerprints(tf.boolean_mask(of_labels, shown)[None])
     is_again = tf.reduce_any(state.answered == whole)
-    is_new = shown & ~is_known & ~is_again & _comes_first(tf.where(shown, each, -each))
-    is_whole = tf.reduce_all(shown, 1, keepdims=True)
-    is_kept = tf.where(is_whole, tf.reduce_any(is_new, 1, True) & (np.arange(width) == 0), is_new)
-    keys = tf.boolean_mask(tf.where(is_whole, of_rows, each), is_kept)
-    repeats = tf.reduce_sum(tf.cast(tf.reduce_any(is_known, 1), tf.int32))
+    is_new = shown & ~is_known & ~is_again & _comes_first(tf.where(shown, of_labels, -of_labels))
+    is_first_here = _comes_first(tf.where(tf.reduce_any(shown, 1, True), of_rows, -of_rows))
+    is_first = ~tf.reduce_any(is_known, 1, True) & is_first_here
+    # Whichever is shorter is kept: the row and its gaps, or its labels.
+    by_gaps = is_first & (2 * tf.reduce_sum(tf.cast(is_new, tf.int32), 1, True) > width)
+    is_kept = tf.concat([by_gaps, tf.where(by_gaps, ~is_new, is_new)], 1)
+    keys = tf.boolean_mask(tf.concat([of_rows, tf.where(by_gaps, of_gaps, of_labels)], 1), is_kept)
+    repeats = tf.reduce_sum(tf.cast(tf.reduce_any(shown & is_known, 1), tf.int32))
     is_long = (tf.size(keys) + repeats >= REMEMBERED) & ~is_again
-    problem = f"Of {REMEMBERED:,} rows or more, some had their labels before, and others may have"
-    clear = require(~is_long | (repeats == 0), repeats, problem, _ONCE)
+    problem = "Of more rows than are remembered, some had their labels before, and others may have"
+    remedy = f"{_ONCE} The memory holds {REMEMBERED:,} rows, or fewer with ignored labels."
+    clear = require(~is_long | (repeats == 0), repeats, problem, remedy)
     keys = tf.concat([keys, whole[: tf.cast(is_long, tf.int32)]], 0)
     if rows.observed is not None:
         rows = rows._replace(observed=tf.where(is_new, rows.observed, tf.zeros_like(rows.observed)))
-    new = tf.where(tf.reduce_any(is_new, 1))[:, 0]
-    return rows.take(after([issued, clear], new)), _with_keys(state.answered, keys)
+    new = after([issued, clear], tf.where(tf.reduce_any(is_new, 1))[:, 0])
+    is_first = tf.cast(tf.gather(is_first[:, 0], new), tf.float64)
+    return rows.take(new), is_first, _with_keys(state.answered, keys)
 
 
 def check_new_call(state: State, rows: Batch, takes_all: Tensor) -> Tensor:
@@ -98,6 +104,14 @@ def check_awaited(state: State, sides: Tensor, is_unannounced: Tensor) -> Tensor
     remedy = f"{_ONCE} Once a layer has used `decide`, it takes none for rows of its pure call."
     surplus = sides - state.awaiting
     return require(is_unannounced | (surplus <= 0), surplus, problem, remedy)
+
+
+def _of_receipts(rows: Batch, at: Tensor) -> Tensor:
+    """Those of earlier releases have no tag, so only their scores tell replicas' rows apart."""
+    grains = tf.round((rows.receipt - at) / _grain(at))
+    scores = tf.cast(tf.stack([rows.p[:, 0], tf.reduce_max(rows.p, 1)], 1), tf.float64)
+    scores *= tf.cast(grains == 0, tf.float64)[:, None]
+    return _fingerprints(tf.concat([tf.stack([at, abs(grains)], 1), scores], 1))
 
 
 def _grain(at: Tensor) -> Tensor:

@@ -63,7 +63,8 @@ class State(NamedTuple):
     awaiting: Tensor  # entries without labels: flagged, and others
     heard: Tensor  # entries that `feedback` has brought lately, by cell
     backlog: Tensor  # what `awaiting` has grown by in that time
-    streak: Tensor  # of positives among them, and whether a negative has come since the last
+    streak: Tensor  # of positives among them; whether a negative followed; how many came alone
+    unannounced: Tensor  # rows that `feedback` alone has counted
     answered: Tensor  # fingerprints of the latest feedback
     periods: Tensor  # `budget.Periods`
     pace: Tensor  # a `budget.Pace`
@@ -71,9 +72,9 @@ class State(NamedTuple):
 
 
 _SCALARS = State._fields.index("labelled")
-_WHOLE = (*State._fields[:_SCALARS], "awaiting", "answered", "periods")
+_WHOLE = (*State._fields[:_SCALARS], "awaiting", "unannounced", "answered", "periods")
 CALIBRATION = ("line", "trial", "usual", "evidence", "fresh")
-SIGNED = ("adjustment", "saved", "set_aside", *CALIBRATION, "backlog", "periods")
+SIGNED = ("adjustment", "saved", "set_aside", *CALIBRATION, "backlog", "streak", "periods")
 # Those that are no sums. Of calls that overlap, the last one's stand.
 BUDGET, AVERAGED = ("periods", "pace", "worths"), ("multipliers", "pivots", "scores")
 LATELY = ("heard", "backlog", "streak")
@@ -138,14 +139,14 @@ class Layout:
         shapes |= dict.fromkeys(("labelled", "pending", "adjustment", "basis"), counts)
         shapes |= dict.fromkeys(("multipliers", "pivots", "saved", "set_aside"), limits)
         shapes |= {"scores": (2, self.outputs + 1), "awaiting": (2,), "heard": (4,)}
-        shapes |= {"backlog": (2,), "streak": (2,), "answered": (REMEMBERED,)}
+        shapes |= {"backlog": (2,), "streak": (3,), "unannounced": (1,), "answered": (REMEMBERED,)}
         shapes |= {"earlier": counts} if self.num_limits else {}
         shapes |= dict.fromkeys(RECENT, counts) if self.recent_rows else {}
         if self.calibrates:
             pairs = zip(CALIBRATION, (2, 3, 3, 5, 5), strict=True)
             shapes |= {name: (rows, self.outputs) for name, rows in pairs}
         if self.has_budget:
-            shapes |= {"periods": (4, OPEN_PERIODS), "pace": (6,), "worths": (SCORE_BINS,)}
+            shapes |= {"periods": (4, OPEN_PERIODS), "pace": (7,), "worths": (SCORE_BINS,)}
         return {name: shapes.get(name, (0,)) for name in State._fields}
 
     @property

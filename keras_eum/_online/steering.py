@@ -25,7 +25,7 @@ from keras_eum.utilities._rates import PRECISION
 # Time is counted in a bound's rarer events, such as the misses that a floor on recall allows.
 # An error in the threshold is undone over the first span, and a debt is repaid over the second.
 _SETTLING, _SETTLING_SHARE = 1.0, 0.12
-_REPAYING, _REPAYING_SHARE = 10.0, 0.4
+_REPAYING, _REPAYING_SHARE, _CAPS_SHARE = 10.0, 0.4, 0.2
 # More events would hardly steady a threshold, and it would overshoot each change of season.
 _LONGEST_SETTLING = 100.0
 # Until there are about this many events, the probabilities are trusted more than the labels.
@@ -259,7 +259,8 @@ def _steps(
         # A cap withholds flags once it is reached, so it saves some for a busy spell.
         saving = caps.is_kept(objective) * tf.sqrt(tf.nn.relu(counted))
         debt = tf.reduce_sum(setbacks * counted_cells, 1) + saving
-        repaid = tf.clip_by_value(debt / (_REPAYING + _REPAYING_SHARE * counted), -1, 1)
+        share = np.where(caps.is_kept(objective), _CAPS_SHARE, _REPAYING_SHARE)
+        repaid = tf.clip_by_value(debt / (_REPAYING + share * counted), -1, 1)
         passed = move.rows / all_rows
         pull = repaid * passed
         if on_precision.any():

@@ -81,9 +81,16 @@ def test_a_mistyped_period_and_stragglers_disturb_no_other_day():
     assert P[:, 0] @ decisions > 0.98 * P[:, 0] @ omma.decide(P, period=DAYS).numpy()[:, 0]
 
 
+def test_many_mistyped_periods_close_no_day():
+    omma = OMMA("recall", flags_per_period=15)
+    omma.decide(P[DAYS < 20_004], period=DAYS[DAYS < 20_004])
+    omma.decide(np.full(20, 0.01), period=1_700_000_000 + np.arange(20))
+    assert 10 <= omma.decide(P[:500], period=np.full(500, 20_004)).numpy().sum() <= 15
+
+
 def test_mistakes_are_named_and_change_nothing():
     omma = OMMA("recall", flags_per_period=15)
-    omma.decide(P[:9], period=np.arange(3, 12))
+    omma.decide(np.ones(9), period=np.arange(3, 12))
     state = omma.get_state()
     for call, message in [
         (lambda: omma.decide(P[:2]), "needs each row's `period`"),

@@ -119,8 +119,9 @@ def test_labels_for_flagged_rows_and_reported_misses(gets_label):
         lambda at, flagged, p: flagged | (at < 6000),
         lambda at, flagged, p: flagged & (at % 2 == 0),
         lambda at, flagged, p: flagged & (p > 0.5),
+        lambda at, flagged, p: at % 50 == 0,
+        lambda at, flagged, p: at % 10 < 3,
     ],
-    ids=["a few rows", "all, then none", "all, then the flagged", "half of those", "their top"],
 )
 def test_all_positives_are_reported_and_some_rows_reviewed(is_reviewed):
     (p, y), omma = scores_and_labels(20_000), OMMA("f1")
@@ -145,6 +146,18 @@ def test_positives_come_at_once_and_negatives_at_night():
         omma.feedback(y[due], probabilities=p[due], decisions=decisions[due])
     best = OMMA("f1", calibrate=False).replay(p, y)
     assert metrics.f1_score(y, decisions) > metrics.f1_score(y, best) - 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("offset", [3, -3])
+def test_positives_and_negatives_in_two_calls_teach(offset):
+    (p, y), omma = scores_and_labels(20_000), OMMA("f1")
+    scores, decisions = distorted(p, 1, offset), np.zeros_like(p)
+    for at in np.split(np.arange(len(p)), 80):
+        decisions[at] = omma.decide(scores[at])
+        for due in (at[y[at]], at[~y[at]]):
+            omma.feedback(y[due], probabilities=scores[due], decisions=decisions[due])
+    assert metrics.f1_score(y, decisions) > 0.95 * metrics.f1_score(y, OMMA("f1").replay(p, y))
 
 
 @pytest.mark.slow

@@ -170,8 +170,32 @@ def test_feedback_to_a_replica_that_decided_nothing_is_not_merged():
     first, second = (OMMA("f1", num_labels=1) for _ in range(2))
     common = first.get_state()
     second.feedback(**decided(first)(receipts=False))
-    with pytest.raises(ValueError, match=r"`states\[1\]` has decided no rows"):
-        eum.merge_states(common, [first.get_state(), second.get_state()])
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"`states\[1\]` took feedback before"):
+            eum.merge_states(common, [first.get_state(), second.get_state()])
+        second.decide(P[:100])
+
+
+def test_receipts_of_an_earlier_release_may_be_those_of_two_replicas():
+    replicas = [OMMA("f1", num_labels=1) for _ in range(2)]
+    common, omma = replicas[0].get_state(), replicas[0]
+    echoes = [decided(one, slice(300 * i, 300 * i + 300))() for i, one in enumerate(replicas)]
+    omma.set_state(eum.merge_states(common, [one.get_state() for one in replicas]))
+    for echo in echoes * 2:
+        omma.feedback(**echo | {"receipt": np.arange(1.0, 301)[:, None]})
+    assert counts_in(omma.get_state(), 1)[0].sum() == 600
+
+
+@pytest.mark.parametrize("shown", [1, 99])
+def test_rows_with_ignored_labels_are_remembered_and_wait_once(shown, rng):
+    p = rng.random((200, 100)).astype("float32")
+    omma, y = OMMA("f1_macro", task="multilabel", ignore_class=-1), 1 * (rng.random(p.shape) < p)
+    decisions, receipt = (one.numpy() for one in omma.decide(p, return_receipt=True))
+    first = np.where(np.arange(100) < shown, y, -1)
+    for labels, at in [(first, slice(100)), (first, slice(50, 150)), (y, slice(5)), (y, slice(5))]:
+        omma.feedback(labels[at], probabilities=p[at], decisions=decisions[at], receipt=receipt[at])
+    assert counts_in(omma.get_state(), 100)[0].sum() == 5 * 100 + 145 * shown
+    assert omma.report()["awaiting_labels"] == 50
 
 
 def test_an_export_refuses_a_state_whose_feedback_it_could_not_take(tmp_path):
