@@ -136,9 +136,9 @@ def _check_since(base: State, replicas: list[State]) -> None:
         others_decided = any(other.announced for other in replicas if other is not one)
         if one.unannounced > base.unannounced and others_decided:
             raise ValueError(
-                f"`states[{i}]` took feedback before it had decided a row, so those rows are another "
-                "replica's, and would count twice. Pass `common` in its place. Send each row's "
-                "feedback to the replica that decided it, or wait until after a merge."
+                f"`states[{i}]` took feedback before it had decided a row, so those rows are "
+                "another replica's, and would count twice. Pass `common` in its place. Send each "
+                "row's feedback to the replica that decided it, or wait until after a merge."
             )
         twins = (j for j in range(i) if _are_alike(one, replicas[j]))
         if not _are_alike(one, base) and (twin := next(twins, None)) is not None:
