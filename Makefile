@@ -14,7 +14,7 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
 
 # XLA never frees its code, so the tests that compile most get processes of their own.
-APART := $(addprefix tests/,online online/test_bounds.py test_context.py export releases project distribute)
+APART := $(addprefix tests/,online online/test_bounds.py test_context.py export service releases project distribute)
 test-all: $(VENV)/.dev
 	status=0; for part in tests $(APART); do \
 		$(BIN)/python -m pytest -n 2 --dist worksteal -m "$(MARKS)" $$part \
@@ -43,7 +43,7 @@ benchmarks-hub: $(HUB)/.installed
 
 $(HUB)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(HUB)
-	$(HUB)/bin/python -m pip install --quiet --editable ".[hub,demo,test]"
+	$(HUB)/bin/python -m pip install --quiet --editable ".[hub,demo,serving,test]"
 	touch $@
 
 $(BIN)/python:

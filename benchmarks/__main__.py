@@ -44,6 +44,7 @@ NAMES = (
     "mask_cost",
     "omma_cost",
     "groups",
+    "service",
     "repeats",
 )
 # These need KerasHub, and so an environment of their own.

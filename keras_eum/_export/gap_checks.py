@@ -22,12 +22,12 @@ def checks(inputs: dict[str, Tensor]) -> list[Any]:
     for name, features in inputs.items():
         if not features.dtype.is_floating:
             continue
-        early = _reached(features.consumers(), lambda op: [] if _mixes(op) else _readers(op))
+        early = reached(features.consumers(), lambda op: [] if _mixes(op) else _readers(op))
         tests = [op for op in early if _tests_for_nan(op)]
-        masks = _reached(tests, lambda op: [] if op.type in _CHOICES else _flag_readers(op))
+        masks = reached(tests, lambda op: [] if op.type in _CHOICES else _flag_readers(op))
         choices = [op for op in masks if op.type in _CHOICES]
         # Whatever is computed before such a choice may be thrown away by it.
-        covered = _reached(choices, lambda op: [part.op for part in op.inputs])
+        covered = reached(choices, lambda op: [part.op for part in op.inputs])
         own = {features.ref(), *(part.ref() for op in early for part in op.outputs)}
         mixed = [
             part
@@ -53,14 +53,14 @@ def checks(inputs: dict[str, Tensor]) -> list[Any]:
     # The layers' own checks may fail too, with words that name no input. These go first.
     for op in assertions:
         op.graph.experimental_acd_manager.run_independently(op)
-    earlier = _reached(assertions, lambda op: [*(one.op for one in op.inputs), *op.control_inputs])
+    earlier = reached(assertions, lambda op: [*(one.op for one in op.inputs), *op.control_inputs])
     for op in assertions[0].graph.get_operations() if assertions else ():
         if op.type == "Assert" and op not in earlier:
             op._add_control_inputs(assertions)  # noqa: SLF001
     return assertions
 
 
-def _reached(start: Iterable[Any], neighbours: Callable[[Any], Iterable[Any]]) -> dict[Any, None]:
+def reached(start: Iterable[Any], neighbours: Callable[[Any], Iterable[Any]]) -> dict[Any, None]:
     seen, waiting = dict.fromkeys(start), list(start)
     while waiting:
         new = [op for op in dict.fromkeys(neighbours(waiting.pop())) if op not in seen]
@@ -75,7 +75,7 @@ def _readers(op: Any) -> list[Any]:
 
 
 def _parts_read(features: Tensor) -> list[Tensor]:
-    ops = _reached([features.op], lambda op: [o for o in _readers(op) if o.type in _SELECTING])
+    ops = reached([features.op], lambda op: [o for o in _readers(op) if o.type in _SELECTING])
     parts = [part for op in ops for part in op.outputs if part.dtype.is_floating]
     return [one for one in parts if any(op.type not in _SELECTING for op in one.consumers())]
 
@@ -94,7 +94,7 @@ def _tests_for_nan(op: Any) -> bool:
     if _called(op.node_def):
         functions = op.graph.as_graph_def().library.function
         bodies = {one.signature.name: one.node_def for one in functions}
-        names = _reached(
+        names = reached(
             _called(op.node_def), lambda name: [f for node in bodies[name] for f in _called(node)]
         )
         nodes = [node for name in names for node in bodies[name]]

@@ -10,7 +10,7 @@ import keras
 
 from keras_eum._base import arguments
 from keras_eum._base.backend import Tensor, after, on_host, require_tensorflow, setting, tf
-from keras_eum._export import gap_checks, model_inputs, naming, replacing
+from keras_eum._export import gap_checks, manifest, model_inputs, naming, replacing
 from keras_eum._online import monitoring, repeats
 from keras_eum._online.loading import loaded_in_graph
 from keras_eum._online.requests import Reader
@@ -40,8 +40,8 @@ def export_saved_model(
 
     `serving_default` changes nothing. If the model ends in `OMMA` or a `DecisionRule`, it returns
     `probabilities` and `decisions`, and otherwise `probabilities`, `logits` or `outputs`, whichever
-    is true. With OMMA there are also `decide`, `feedback`, `report`, `get_state`, `set_state` and
-    `reset`; see `saved_models/README.md`.
+    is true. With OMMA there are also `decide`, `feedback`, `report`, `score`, `get_state`,
+    `set_state` and `reset`; see `saved_models/README.md`.
 
     >>> import tensorflow as tf
     >>> eum.export_saved_model(eum.layers.OMMA("f1", num_labels=1), "decider")
@@ -77,6 +77,9 @@ def export_saved_model(
         archive.track(part)
     for name, function in signatures.items():
         archive.add_endpoint(name, function)
+    if export.layer is not None:
+        can_rebuild = not export.decisions_are_read
+        manifest.add(archive, export.layer, export.period_inputs, can_rebuild=can_rebuild)
     replacing.write_whole(os.fspath(path), partial(archive.write_out, verbose=False))
 
 
@@ -111,6 +114,11 @@ def _on_request(function: Callable[[Named], Named]) -> Any:
     return _signature(lambda given: _for_each(function({}), tf.shape(given["request"])), spec)
 
 
+def _sources(tensors: list[Tensor], inputs: Named) -> set[str]:
+    ops = gap_checks.reached([one.op for one in tensors], lambda op: [t.op for t in op.inputs])
+    return {name for name, one in inputs.items() if one.op in ops}
+
+
 class _Export:
     """The model's forward pass, split at its decision layer."""
 
@@ -119,7 +127,8 @@ class _Export:
         self._structure, self._check_features = specs, check_features
         self.specs = {spec.name: spec for spec in tf.nest.flatten(specs)}
         self.layer: Any = None
-        self._decisions_are_read = False  # by another part of the model
+        self.decisions_are_read = False  # by another part of the model
+        self.period_inputs: list[str] = []
         self.serving_default = _signature(lambda given: self.forward(given)[0], self.specs)
 
     def forward(self, inputs: Named, *, deciding: bool = True) -> tuple[Named, Named]:
@@ -128,7 +137,7 @@ class _Export:
         None is ready before all are, so that no part can fail once rows are counted.
         """
         features = {name: inputs[name] for name in self.specs}
-        results = self._outputs(features, deciding or self._decisions_are_read)
+        results = self._outputs(features, deciding or self.decisions_are_read)
         checks = gap_checks.checks(features) if self._check_features else []
         return after([*checks, *tf.nest.flatten(results)], results)
 
@@ -158,13 +167,18 @@ class _Export:
             dict(call.inputs) if isinstance(call.inputs, dict) else {"probabilities": call.inputs}
         )
         task, raw = resolve_task(layer.task, layer.num_labels), given["probabilities"]
-        self._decisions_are_read |= bool(call.decisions.consumers())
+        self.decisions_are_read |= bool(call.decisions.consumers())
         others = {k: v for k, v in named.items() if v is not call.decisions and v is not raw}
         given |= {} if call.mask is None else {"mask": call.mask}
         echoed = {model_inputs.allowed(name): one for name, one in given.items()}
         if taken := others.keys() & {*_ECHOED, *echoed, "state"}:
             raise ValueError(
                 f"`model` has outputs named {sorted(taken)}, as the export's own are. Rename them."
+            )
+        if "period" in given:
+            rest = [*others.values(), *(one for name, one in given.items() if name != "period")]
+            self.period_inputs = sorted(
+                _sources([given["period"]], inputs) - _sources(rest, inputs)
             )
         p = as_probabilities(raw, task, from_logits=layer.from_logits)
         return {**others, **echoed, "probabilities": p, "decisions": call.decisions}, given
@@ -177,6 +191,8 @@ class _Adapting:
         self._export, self._external, self._xla = export, external, xla
         self._runner, self._exported = runner_of(export.layer), export.layer.get_state()
         self._layout = self._runner.store.layout
+        # One trace of the network serves `decide` and `score`.
+        self._forward = tf.function(partial(export.forward, deciding=False), autograph=False)
         policy, awaits_earlier = self._runner.policy, self._runner.state().forgotten > 0
         self._receipts = receipts or bool(
             awaits_earlier or {*policy.options} - {"flags_per_period"}
@@ -206,6 +222,7 @@ class _Adapting:
         labelled = {"labels": self._labels_spec(echoed), **echoed, **carried}
         return {
             "decide": decide,
+            "score": _signature(self._score, self._export.specs),
             "feedback": _signature(self._feedback, labelled),
             "report": _signature(self._report, state) if carried else _on_request(self._report),
             "get_state": _on_request(lambda _: {"state": self._runner.store.vector()}),
@@ -221,8 +238,14 @@ class _Adapting:
             shape = shape[:-1].concatenate([None])
         return tf.TensorSpec(shape, tf.float32)
 
+    def _score(self, inputs: Named) -> Named:
+        outputs, request = self._forward(inputs)
+        with on_host():  # since `outputs` has the probabilities clipped
+            valid = self._runner.check(request)
+        return after([valid], {name: one for name, one in outputs.items() if name != "decisions"})
+
     def _decide(self, inputs: Named) -> Named:
-        outputs, request = self._export.forward(inputs, deciding=False)
+        outputs, request = self._forward({name: inputs[name] for name in self._export.specs})
         runner = self._runner_for(inputs, self._runner.reader)
         return outputs | runner.run(
             Runner.advance, request, xla=self._xla, with_receipt=self._receipts

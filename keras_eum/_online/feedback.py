@@ -85,6 +85,30 @@ def feedback(policy: Policy, state: State, rows: Batch) -> State:
     return calibration.learned(task, rate, state, rows, length, keeps_rows=False)[1]
 
 
+def relabel(policy: Policy, state: State, rows: Batch, before: Batch) -> State:
+    """Only the counts change: whether the old label taught the calibration is not known."""
+    decided_at = repeats.decided_at(rows.receipt)
+    weights = as_float64(decided_at > state.started)[:, None]
+    weights *= 1 if before.observed is None else as_float64(before.observed)
+
+    def corrected(counts: Tensor, policy: Policy, views: Tensor) -> Tensor:
+        faded = weights * policy.fading(state.clock - decided_at)[:, None]
+        new, old = (
+            step.count(policy, one._replace(views=views), one.labels, one.decisions, faded)
+            for one in (rows, before)
+        )
+        return tf.nn.relu(counts + new - old)
+
+    cut = outliers.cut_down(policy.objective, Walk.of(state).counts, rows.views)
+    if policy.counts_recent:
+        lately = corrected(state.recent_labelled, step.recent(policy), rows.views)
+        state = state._replace(recent_labelled=lately)
+    return state._replace(
+        labelled=corrected(state.labelled, policy, rows.views),
+        basis=corrected(state.basis, policy, cut),
+    )
+
+
 def _moved(
     policy: Policy,
     state: State,

@@ -92,6 +92,29 @@ class Runner:
             outputs = {"utility": step.utility(self.policy, state)} if with_utility else {}
             return self.store.commit(turn, state, outputs)
 
+    def relabel(self, request: Request) -> Named:
+        """`y_true` replaces `y_before`. The caller must see to it that this happens once."""
+        with on_host():
+            turn = self.store.begin(request)
+            given = dict(turn.inputs)
+            replaced = given.pop("y_before")
+            (rows, valid), (before, _) = (
+                self._read(self.reader.flatten(one)[0])
+                for one in (given, given | {"y_true": replaced})
+            )
+            state = after([valid], feedback.relabel(self.policy, turn.state, rows, before))
+            return self.store.commit(turn, state, {})
+
+    def note(self, request: Request) -> Named:
+        """Counts the decisions of another rule as pending, and gives their receipts."""
+        with on_host():
+            turn = self.store.begin(request)
+            flat, places = self.reader.flatten(turn.inputs)
+            rows, valid = self._read(flat)
+            outputs = {"receipt": repeats.receipts(turn.state, rows.p)}
+            state = after([valid], step.noted(self.policy, turn.state, rows))
+            return self.store.commit(turn, state, _shaped_as(turn.inputs, outputs, places))
+
     def state(self) -> State:
         return self.store.layout.unpack(self.store.vector())
 
@@ -109,9 +132,9 @@ class Runner:
         make = partial(Graph, self.store.overwrite, tf.TensorSpec(vector.shape, tf.float64))
         self._graphs.get(None, make).traced()(tf.convert_to_tensor(vector))
 
-    def check(self, request: Request) -> None:
+    def check(self, request: Request) -> Tensor:
         """Raises the error of a bad request, with the offending value."""
-        self._read(self.reader.flatten(request)[0])
+        return self._read(self.reader.flatten(request)[0])[1]
 
     @cached_property
     def _own(self) -> tuple[Tensor, ...]:

@@ -106,6 +106,17 @@ def advance(policy: Policy, state: State, rows: Batch, length: Tensor) -> tuple[
     )
 
 
+def noted(policy: Policy, state: State, rows: Batch) -> State:
+    """With rows that another rule has decided, for a policy without options."""
+    size = tf.shape(rows.p)[0]
+    shown, seen = tf.ones([size, 1], tf.float64), as_float64(size)
+    pending = count(policy, rows, countable(rows.p), rows.decisions, shown)
+    unheard = sides(policy, rows.decisions, shown)
+    added = dict.fromkeys(("clock", "waiting", "announced"), seen)
+    added |= {"pending": pending, "basis": pending, "awaiting": unheard, "backlog": unheard}
+    return state._replace(**{name: getattr(state, name) + one for name, one in added.items()})
+
+
 def aged(policy: Policy, state: State, rows: Tensor) -> State:
     """That many rows later."""
     state = state._replace(clock=state.clock + rows)

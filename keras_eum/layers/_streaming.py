@@ -69,9 +69,13 @@ class StreamingLayer(keras.layers.Layer):
 Layer = TypeVar("Layer", bound=StreamingLayer)
 
 
+def options_of(layer: StreamingLayer) -> dict[str, Any]:
+    return layer._options()  # noqa: SLF001
+
+
 def copy_of(layer: Layer) -> Layer:
     """Unlike a copy from the config, this takes any function as the utility."""
-    copy = type(layer)(layer.utility, **layer._options())  # noqa: SLF001
+    copy = type(layer)(layer.utility, **options_of(layer))
     if layer.built:
         copy.set_state(layer.get_state())
     return copy

@@ -54,6 +54,7 @@ def test_the_export_adapts_as_the_layer_does(task, utility, options, state, tmp_
     assert set(served.loaded.signatures) == {
         "serving_default",
         "decide",
+        "score",
         "feedback",
         "get_state",
         "report",

@@ -1,27 +1,21 @@
-"""The parts of `make` for results, rivals, bare weights, snapshots and exports without a state."""
+"""The parts of `make` for results, rivals, bare weights and exports without a state."""
 
 import json
 import pickle
-import runpy
 from pathlib import Path
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 import keras_eum as eum
 from keras_eum.baselines import OFO, Greedy, OnlineFrankWolfe
 from keras_eum.utilities import Constrained
-from tests.support import ROOT, network, stream, table
+from tests.support import network, stream, table
 
 FLOOR = Constrained("precision", at_least={"recall": 0.7})
 BOUNDS = Constrained("precision", at_least={"recall": 0.8}, at_most={"positive_rate": 0.7})
 RIVALS = {"ofo": OFO, "greedy": Greedy, "frank_wolfe": OnlineFrankWolfe}
 FIRST_RELEASE = Path(__file__).parent / "0.1.0"
-
-
-def snapshots_module():
-    return runpy.run_path(str(ROOT / "examples" / "serving" / "snapshots.py"))
 
 
 def decider():
@@ -80,16 +74,6 @@ def stateless_exports(folder):
     np.savez_compressed(folder / "expected.npz", x=x, state=state, **outputs)
 
 
-def snapshot(folder):
-    """As the example server writes it, for the release's own export."""
-    export, snapshots = folder.parent / "export", snapshots_module()
-    served = tf.saved_model.load(str(export))
-    served.signatures["decide"](features=tf.constant(table("multilabel")[0]))
-    state = served.signatures["get_state"](request=0)["state"].numpy()
-    snapshots["write"](folder / "snapshot.npy", state, snapshots["identify"](export))
-    np.savez_compressed(folder / "expected.npz", state=state)
-
-
 def steered(folder):
     """How the release goes on from a bounded state of release 0.1.0, which did not steer."""
     stored, omma = np.load(FIRST_RELEASE / "states" / "bounds.npz"), eum.layers.OMMA(BOUNDS)
@@ -99,4 +83,4 @@ def steered(folder):
     np.savez_compressed(folder / "expected.npz", decisions=omma.decide(stored["p"]))
 
 
-PARTS = (results, rivals, weights, stateless_exports, snapshot, steered)
+PARTS = (results, rivals, weights, stateless_exports, steered)

@@ -2,13 +2,14 @@
 
 import json
 import pickle
-import shutil
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from keras_eum._service.export import Export
+from keras_eum._service.joining import read_snapshot
 from tests.releases import reopening, smaller_kinds
 from tests.support import ROOT
 
@@ -76,7 +77,7 @@ def test_exports_without_a_state_of_their_own(release):
     np.testing.assert_allclose(found["state"], stored["next_state"], atol=1e-4)
 
 
-def test_a_servers_snapshot(release, tmp_path):
-    copy = shutil.copy(release / "snapshot" / "snapshot.npy", tmp_path)
-    state = smaller_kinds.snapshots_module()["resume"](copy, release / "export")
+def test_a_servers_snapshot(release):
+    state, is_own = read_snapshot(release / "snapshot" / "snapshot.npy", Export(release / "export"))
     np.testing.assert_array_equal(state, np.load(release / "snapshot" / "expected.npz")["state"])
+    assert is_own

@@ -1,0 +1,164 @@
+"""The service's calls, from a request's JSON to that of its answer."""
+
+from datetime import UTC, datetime
+from http import HTTPStatus
+from typing import Any
+
+import numpy as np
+import orjson
+
+from keras_eum._service import feedback, inputs, joining, records, schema
+from keras_eum._service.deciders import Decider
+from keras_eum._service.export import Arrays
+from keras_eum._service.ledger import Ledger, Turn
+from keras_eum._service.refusal import Refusal, shown
+from keras_eum._service.settings import Settings
+from keras_eum._statistics.figures import Report
+
+# Rows that one turn settles or prunes, so that no request waits long.
+_BATCH = 500
+Answer = dict[str, Any]
+
+
+class Service:
+    def __init__(self, decider: Decider, ledger: Ledger, settings: Settings) -> None:
+        self._decider, self._ledger, self.settings = decider, ledger, settings
+        export = decider.export
+        self.model = joining.model_of(export)
+        self._check_settings()
+        specs = export.inputs()
+        unsent = export.manifest.period_inputs if settings.period and export.manifest else []
+        self._unsent = {name: specs[name] for name in unsent}
+        self._specs = {name: spec for name, spec in specs.items() if name not in unsent}
+        joining.join(ledger, self._decider, settings)
+
+    def predict(self, body: Any) -> Answer:
+        (given,) = inputs.fields(body, "inputs")
+        if (scored := self._scored(given, None)) is None:
+            return {name: [] for name in self._decider.export.outputs()}
+        with self._ledger.reading() as reading:
+            state = reading.state
+        return records.as_lists(self._decider.predict(state, scored))
+
+    def decide(self, body: Any) -> Answer:
+        given_ids, given = inputs.fields(body, "ids", "inputs")
+        ids = inputs.read_ids(given_ids)
+        if (scored := self._scored(given, len(ids))) is None:
+            return {name: [] for name in self._decider.answers}
+        with self._ledger.turn() as turn:
+            found = {one: orjson.loads(row.record) for one, row in turn.decisions(ids).items()}
+            places: dict[str, int] = {}
+            for place, one in enumerate(ids):
+                if one not in found:
+                    places.setdefault(one, place)
+            if places:
+                found |= self._decide_new(turn, places, scored, given)
+        return {name: [found[one].get(name) for one in ids] for name in self._decider.answers}
+
+    def feedback(self, body: Any) -> Answer:
+        given_ids, labels = inputs.fields(body, "ids", "labels")
+        ids = inputs.read_ids(given_ids)
+        inputs.rows_of("labels", labels, len(ids))
+        with self._ledger.turn() as turn:
+            found = turn.decisions(ids)
+            if unknown := [one for one in dict.fromkeys(ids) if one not in found]:
+                raise Refusal(
+                    f"{len(unknown):,} of the `ids` were never decided, or have been pruned: "
+                    f"{shown(unknown)}. No label was taken; send the others again.",
+                    HTTPStatus.NOT_FOUND,
+                    unknown_ids=unknown,
+                )
+            return feedback.take(turn, self._decider, [found[one] for one in ids], labels)
+
+    def report(self) -> Report:
+        with self._ledger.reading() as reading:
+            state = reading.state
+        return self._decider.report(state)
+
+    def audit(self, row_id: str) -> Answer:
+        with self._ledger.reading() as reading:
+            row = reading.decisions([row_id]).get(row_id) if inputs.is_id(row_id) else None
+            if row is None:
+                message = f"The id {shown(row_id)} was never decided, or has been pruned."
+                raise Refusal(message, HTTPStatus.NOT_FOUND)
+            labels, export = reading.labels([row]), reading.models()[row.model].name
+        record = orjson.loads(row.record)
+        record.pop("receipt", None)
+        history = [
+            {"at": _date(one.at), "label": orjson.loads(one.label), "settled": one.is_settled}
+            for one in labels
+        ]
+        return {
+            "id": row.id,
+            "at": _date(row.at),
+            "model": row.model,
+            "export": export,
+            "probabilities": record.pop("probabilities", None),
+            "threshold": row.threshold and orjson.loads(row.threshold),
+            "decision": record.pop("decisions", None),
+            "label": history[-1]["label"] if history else None,
+            "labels": history,
+            "details": record,
+            "inputs": row.inputs and orjson.loads(row.inputs),
+        }
+
+    def health(self) -> Answer:
+        with self._ledger.reading():
+            return {"status": "ready"}
+
+    def tidy(self) -> bool:
+        """Settles and prunes a batch of rows, and says whether more may be due."""
+        settle_after, prune_after = self.settings.settle_after, self.settings.prune_after
+        with self._ledger.turn() as turn:
+            due = turn.oldest(turn.settled, settle_after, _BATCH) if settle_after else []
+            if due:
+                feedback.take(turn, self._decider, due, None)
+                turn.settled = due[-1].number
+            old = turn.oldest(0, prune_after, _BATCH) if prune_after else []
+            if old := [row for row in old if not settle_after or row.number <= turn.settled]:
+                turn.delete_up_to(old[-1].number)
+        return _BATCH in (len(due), len(old))
+
+    def _scored(self, given: Any, count: int | None) -> Arrays | None:
+        """None for no rows."""
+        arrays = inputs.read_inputs(given, self._specs, count)
+        if not (count := len(next(iter(arrays.values())))):
+            return None
+        unsent = {name: inputs.blank(spec, count) for name, spec in self._unsent.items()}
+        return self._decider.score(arrays | unsent)
+
+    def _decide_new(
+        self, turn: Turn, places: dict[str, int], scored: Arrays, given: dict[str, list[Any]]
+    ) -> dict[str, records.Record]:
+        chosen = np.fromiter(places.values(), int)
+        scored = {name: one[chosen] for name, one in scored.items() if one.shape}
+        if period := self.settings.period:
+            scored["period"] = np.full(scored["period"].shape, period.number(turn.now))
+        record, thresholds, turn.state = self._decider.decide(turn.state, scored)
+        each = records.by_row(records.as_lists(record))
+        columns: dict[str, list[Any]] = {"id": list(places), "model": [self.model] * len(places)}
+        columns["record"] = list(map(records.as_text, each))
+        if thresholds:
+            columns["threshold"] = list(map(records.as_text, thresholds))
+        if self.settings.store_inputs:
+            sent = records.by_row(given)
+            columns["inputs"] = [records.as_text(sent[place]) for place in chosen]
+        turn.append(schema.decisions, records.by_row(columns))
+        return dict(zip(places, each, strict=True))
+
+    def _check_settings(self) -> None:
+        settings, labelling = self.settings, self._decider.labelling
+        if settings.period and not self._decider.can_set_period:
+            raise ValueError(
+                "--period needs an OMMA with `flags_per_period`, and a goal that is built in or "
+                "imported. Drop it."
+            )
+        if settings.settle_after and not (labelling.task and labelling.has_negatives):
+            raise ValueError(
+                "--settle-after needs a decision layer for two classes, or for tags: otherwise no "
+                "label is the negative. Drop it."
+            )
+
+
+def _date(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
