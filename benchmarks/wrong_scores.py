@@ -36,12 +36,12 @@ def draw(rows: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     return x.astype("float32"), y.astype("float32")
 
 
-def trained(seed: int, rng: np.random.Generator, steps: int) -> keras.Model:
+def trained(seed: int, rng: np.random.Generator, rows: int) -> keras.Model:
     keras.utils.set_random_seed(seed)
     network = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, "sigmoid")])
     network.compile(keras.optimizers.Adam(0.02), eum.losses.UtilityLoss("f1"))
-    batches = eum.data.stratified_batches(*draw(TRAINING_ROWS, rng), batch_size=256, seed=seed)
-    network.fit(batches, steps_per_epoch=steps, verbose=0, shuffle=False)
+    batches = eum.data.stratified_batches(*draw(rows, rng), batch_size=256, seed=seed)
+    network.fit(batches, verbose=0, shuffle=False)
     return network
 
 
@@ -50,7 +50,7 @@ def run(seed: int, goal: str, quick: bool) -> Record:
     x, y = draw(ROWS // (30 if quick else 1), rng)
     logits = 2 * x[:, :1] - 2 + special.logit(PREVALENCE)
     scores = {name: special.expit(a * logits + b) for name, (a, b) in LINES.items()}
-    scores[NETWORK] = trained(seed, rng, 10 if quick else 1000)(x).numpy()
+    scores[NETWORK] = trained(seed, rng, TRAINING_ROWS // (30 if quick else 1))(x).numpy()
     layers = [eum.layers.OMMA(GOALS[goal], calibrate=one) for one in (True, False)]
     found: dict[str, list[float]] = {}
     for name, p in scores.items():

@@ -40,11 +40,12 @@ def take(turn: Turn, decider: Decider, rows: list[Any], labels: list[Any] | None
     for (is_first, _, shape), group in sorted(alike.items(), key=lambda pair: pair[0][0]):
         turn.state = _counted(decider, turn.state, group, shape, is_first=is_first)
     if changed:
-        common = {"is_settled": labels is None}
-        each = (
-            {"decision": one.row.number, "label": records.as_text(one.label)} for one in changed
+        turn.append(
+            schema.labels,
+            decision=[one.row.number for one in changed],
+            label=[records.as_text(one.label) for one in changed],
+            is_settled=[labels is None] * len(changed),
         )
-        turn.append(schema.labels, [one | common for one in each])
     firsts = Counter(one.before is None for one in changed)
     return {"new": firsts[True], "corrected": firsts[False], "repeated": len(rows) - len(changed)}
 

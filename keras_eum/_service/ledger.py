@@ -5,12 +5,13 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from http import HTTPStatus
+from itertools import count, repeat
 from typing import Any
 
 import numpy as np
 import sqlalchemy as sa
 
-from keras_eum._service import schema
+from keras_eum._service import bulk, schema
 from keras_eum._service.refusal import Refusal
 from keras_eum._service.schema import decisions, labels, models, stream
 
@@ -20,12 +21,6 @@ _SET_UP_LOCK = int.from_bytes(b"eum")
 
 _READ = sa.select(stream)
 _LOCK, _WRITE = _READ.with_for_update(), sa.update(stream)
-_BY_ID = sa.select(decisions).where(decisions.c.id.in_(sa.bindparam("ids", expanding=True)))
-_LABELS_OF = (
-    sa.select(labels)
-    .where(labels.c.decision.in_(sa.bindparam("numbers", expanding=True)))
-    .order_by(labels.c.number)
-)
 
 
 class Reading:
@@ -36,12 +31,11 @@ class Reading:
         self.state = np.frombuffer(row.state, "<f8")
 
     def decisions(self, ids: Sequence[str]) -> dict[str, Any]:
-        return {row.id: row for row in self._connection.execute(_BY_ID, {"ids": ids})}
+        return {row.id: row for row in bulk.rows_with(self._connection, decisions.c.id, ids)}
 
     def labels(self, rows: Sequence[Any]) -> Sequence[Any]:
         """Of those decisions, the oldest first."""
-        numbers = [row.number for row in rows]
-        return self._connection.execute(_LABELS_OF, {"numbers": numbers}).all()
+        return bulk.rows_with(self._connection, labels.c.decision, [row.number for row in rows])
 
     def models(self) -> dict[str, Any]:
         return {row.model: row for row in self._connection.execute(sa.select(models))}
@@ -54,10 +48,12 @@ class Turn(Reading):
         super().__init__(connection, row)
         self.now, self._row = time.time(), row
 
-    def append(self, table: sa.Table, rows: list[dict[str, Any]]) -> None:
-        call = {"call": self._row.last + 1, "at": self.now}
-        numbered = [{"number": i, **call, **row} for i, row in enumerate(rows, self.last + 1)]
-        self._connection.execute(sa.insert(table), numbered)
+    def append(self, table: sa.Table, **columns: list[Any] | None) -> None:
+        """A column without values is null."""
+        own = count(self.last + 1), repeat(self._row.last + 1), repeat(self.now)
+        others = (columns[one.name] or repeat(None) for one in list(table.c)[len(own) :])
+        rows = list(zip(*own, *others, strict=False))
+        bulk.insert(self._connection, table, rows)
         self.last += len(rows)
 
     def add_model(self, **columns: Any) -> None:
@@ -151,6 +147,8 @@ def _engine(url: sa.URL) -> sa.Engine:
     if kind == "sqlite" and url.database not in (None, "", ":memory:"):
         engine = sa.create_engine(url, hide_parameters=True, connect_args={"timeout": _PATIENCE})
         settings = ["PRAGMA journal_mode = WAL", "PRAGMA synchronous = FULL"]
+        # Random ids touch a page each, which is then read and copied less often.
+        settings += ["PRAGMA cache_size = -32000", "PRAGMA wal_autocheckpoint = 16000"]
     elif kind in ("postgresql", "postgres"):
         engine = sa.create_engine(
             url.set(drivername="postgresql+psycopg"),
@@ -161,6 +159,8 @@ def _engine(url: sa.URL) -> sa.Engine:
         )
         settings = [f"SET lock_timeout = '{_PATIENCE}s'"]
         settings += [f"SET idle_in_transaction_session_timeout = '{_LONGEST_TURN}s'"]
+        # A plan from when the ledger was small would read all of it.
+        settings += ["SET plan_cache_mode = force_custom_plan"]
     else:
         raise ValueError(
             f"--database must be an SQLite file or PostgreSQL. Received: {url}. Pass "

@@ -13,6 +13,7 @@ from keras_eum._service.export import Arrays
 from keras_eum._service.ledger import Ledger, Turn
 from keras_eum._service.refusal import Refusal, shown
 from keras_eum._service.settings import Settings
+from keras_eum._service.sharing import Call, Shared
 from keras_eum._statistics.figures import Report
 
 # Rows that one turn settles or prunes, so that no request waits long.
@@ -30,6 +31,7 @@ class Service:
         unsent = export.manifest.period_inputs if settings.period and export.manifest else []
         self._unsent = {name: specs[name] for name in unsent}
         self._specs = {name: spec for name, spec in specs.items() if name not in unsent}
+        self._shared = Shared(self._decide_together)
         joining.join(ledger, self._decider, settings)
 
     def predict(self, body: Any) -> Answer:
@@ -45,14 +47,10 @@ class Service:
         ids = inputs.read_ids(given_ids)
         if (scored := self._scored(given, len(ids))) is None:
             return {name: [] for name in self._decider.answers}
-        with self._ledger.turn() as turn:
-            found = {one: orjson.loads(row.record) for one, row in turn.decisions(ids).items()}
-            places: dict[str, int] = {}
-            for place, one in enumerate(ids):
-                if one not in found:
-                    places.setdefault(one, place)
-            if places:
-                found |= self._decide_new(turn, places, scored, given)
+        kept = (
+            list(map(records.as_text, records.by_row(given))) if self.settings.store_inputs else []
+        )
+        found = self._shared(Call(ids, {k: v for k, v in scored.items() if v.shape}, kept))
         return {name: [found[one].get(name) for one in ids] for name in self._decider.answers}
 
     def feedback(self, body: Any) -> Answer:
@@ -127,23 +125,37 @@ class Service:
         unsent = {name: inputs.blank(spec, count) for name, spec in self._unsent.items()}
         return self._decider.score(arrays | unsent)
 
+    def _decide_together(self, calls: list[Call]) -> dict[str, records.Record]:
+        ids = [one for call in calls for one in call.ids]
+        with self._ledger.turn() as turn:
+            found = {one: orjson.loads(row.record) for one, row in turn.decisions(ids).items()}
+            places: dict[str, int] = {}
+            for place, one in enumerate(ids):
+                if one not in found:
+                    places.setdefault(one, place)
+            return found | self._decide_new(turn, places, calls) if places else found
+
     def _decide_new(
-        self, turn: Turn, places: dict[str, int], scored: Arrays, given: dict[str, list[Any]]
+        self, turn: Turn, places: dict[str, int], calls: list[Call]
     ) -> dict[str, records.Record]:
         chosen = np.fromiter(places.values(), int)
-        scored = {name: one[chosen] for name, one in scored.items() if one.shape}
+        scored = {
+            name: np.concatenate([call.scored[name] for call in calls])[chosen]
+            for name in calls[0].scored
+        }
         if period := self.settings.period:
             scored["period"] = np.full(scored["period"].shape, period.number(turn.now))
         record, thresholds, turn.state = self._decider.decide(turn.state, scored)
         each = records.by_row(records.as_lists(record))
-        columns: dict[str, list[Any]] = {"id": list(places), "model": [self.model] * len(places)}
-        columns["record"] = list(map(records.as_text, each))
-        if thresholds:
-            columns["threshold"] = list(map(records.as_text, thresholds))
-        if self.settings.store_inputs:
-            sent = records.by_row(given)
-            columns["inputs"] = [records.as_text(sent[place]) for place in chosen]
-        turn.append(schema.decisions, records.by_row(columns))
+        kept = [one for call in calls for one in call.inputs]
+        turn.append(
+            schema.decisions,
+            id=list(places),
+            model=[self.model] * len(places),
+            record=list(map(records.as_text, each)),
+            threshold=thresholds and list(map(records.as_text, thresholds)),
+            inputs=kept and [kept[place] for place in chosen],
+        )
         return dict(zip(places, each, strict=True))
 
     def _check_settings(self) -> None:

@@ -1,6 +1,8 @@
 """Each id counts once, with its last label."""
 
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from urllib.parse import quote
 
@@ -11,6 +13,8 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 from sklearn import metrics
 
+from keras_eum._service.refusal import Refusal
+from keras_eum._service.sharing import Call, Shared
 from keras_eum.layers import OMMA
 from tests.service.cases import Client, P, Y, replayed, select
 from tests.support import assert_same_course, cells, counts_in, parts_of
@@ -104,6 +108,29 @@ def test_nothing_is_half_applied(plain, database):
     assert "1.5" in client.refused("/decide", 400, ids=[3, 4], inputs={"probabilities": [0.5, 1.5]})
     assert client.get("/decisions/1")["label"] is None and client.get("/decisions/3", 404)
     assert client.get("/report")["awaiting_labels"] == 2
+
+
+def test_a_bad_call_does_not_harm_those_that_share_its_turn():
+    batches, is_released = [], threading.Event()
+
+    def run(calls):
+        batches.append(ids := [call.ids[0] for call in calls])
+        assert is_released.wait(60)
+        if "bad" in ids:
+            raise Refusal("bad")
+        return ids
+
+    shared, widths = Shared(run), {"first": 1, "a": 1, "bad": 1, "wide": 2, "also": 2}
+    with ThreadPoolExecutor(5) as pool:
+        calls = {}
+        for place, (name, width) in enumerate(widths.items()):
+            calls[name] = pool.submit(shared, Call([name], {"p": np.zeros((1, width))}, []))
+            while not batches or len(shared._waiting) < place:
+                time.sleep(0.001)
+        is_released.set()
+    assert batches == [["first"], ["a", "bad"], ["a"], ["bad"], ["wide", "also"]]
+    assert isinstance(calls.pop("bad").exception(), Refusal)
+    assert all(name in call.result() for name, call in calls.items())
 
 
 def test_ids_stay_data(plain, database):
