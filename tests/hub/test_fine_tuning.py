@@ -11,6 +11,7 @@ import keras_eum as eum
 from keras_eum._fit.networks import layers_in
 from keras_eum._fit.pretrained import pretrained_part
 from tests.hub.conftest import image_task, images, text_task, texts, whole_text_task
+from tests.service.cases import Client
 from tests.support import Served, run_python
 
 QUIET = {"seed": 0, "verbose": 0}
@@ -38,6 +39,9 @@ def test_the_defaults_fine_tune_from_raw_inputs_to_an_export(build, rows, tmp_pa
     served = Served(loaded, tmp_path / "export")("decide", inputs=x_new)
     np.testing.assert_allclose(served["probabilities"], calibration(logits), atol=1e-3)
     assert macro_f1(y_new, served["decisions"]) > 0.9
+
+    client = Client(tmp_path / "export", f"sqlite:///{tmp_path}/ledger")
+    assert client.decide([0], inputs=x_new[:1])["decisions"] == served["decisions"][:1].tolist()
 
 
 def test_a_rate_that_destroys_the_encoder_is_refused():
