@@ -78,7 +78,7 @@ def parts_of(state):
 
 def assert_same_course(state, other, atol=1e-9):
     """In all that later decisions depend on. How the labels came may differ."""
-    tallies = ("announced", "scores", *LATELY, "answered", "merges", "sharers")
+    tallies = ("announced", "unannounced", "scores", *LATELY, "answered", "merges", "sharers")
     own, theirs = parts_of(state), parts_of(other)
     for name in set(own._fields) - set(tallies):
         # The calibration works in float32, and so does all that follows from a line.

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_eum._base.backend import tf
+from keras_eum._export.model_inputs import allowed
 from keras_eum._rows.tasks import Task, resolve_task
 from keras_eum.layers._omma import OMMA
+from keras_eum.layers._rule import context_names
 
 _NAME, _VERSION = "keras_eum_manifest", 1
 
@@ -20,6 +22,7 @@ class Manifest(NamedTuple):
     ignore_class: int | None
     omma: dict[str, Any] | None  # its config, if it can be rebuilt
     thresholds: list[float] | None  # of a fixed rule
+    context: list[str]  # by the export's names
     period_inputs: list[str]  # those that only a budget reads
 
 
@@ -33,6 +36,7 @@ def add(archive: Any, layer: Any, period_inputs: list[str], *, can_rebuild: bool
         layer.ignore_class if is_omma else None,
         _config(layer) if is_omma and can_rebuild else None,
         None if is_omma else _thresholds(layer),
+        list(map(allowed, context_names(layer))),
         period_inputs,
     )
     text = json.dumps({"version": _VERSION, **manifest._asdict()})

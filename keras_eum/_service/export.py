@@ -47,4 +47,7 @@ class Export:
             # Before the reason comes the stack of the program that exported, and after it, nodes.
             reason = reason_of(error).partition("\n\t [[")[0].splitlines()[-1]
             raise Refusal(f"The model refused {', '.join(map(repr, specs))}: {reason}") from None
+        except UnicodeDecodeError:  # of TensorFlow's own message
+            texts = [name for name, spec in specs.items() if spec.dtype == tf.string]
+            raise Refusal(f"The model refused bytes in {texts} that are no UTF-8.") from None
         return {name: np.asarray(one) for name, one in outputs.items()}

@@ -22,11 +22,16 @@ class _Change(NamedTuple):
 
 def take(turn: Turn, decider: Decider, rows: list[Any], labels: list[Any] | None) -> dict[str, int]:
     """Without `labels`, the rows that have none are settled as negatives."""
+
+    def is_counted(row: Any, record: records.Record) -> bool:
+        has_no_steps = decider.labelling.task and 0 in _shape(record)  # as an empty text has
+        return row.number > turn.uncounted and not has_no_steps
+
     stored = {one.decision: orjson.loads(one.label) for one in turn.labels(rows)}
     changes = {}
     for place, row in enumerate(rows):
         record, before = orjson.loads(row.record), stored.get(row.number)
-        labelling = decider.labelling if row.number > turn.uncounted else Labelling()
+        labelling = decider.labelling if is_counted(row, record) else Labelling()
         if labels is not None:
             label = labelling.read(row.id, labels[place], _shape(record))
         else:
@@ -35,7 +40,7 @@ def take(turn: Turn, decider: Decider, rows: list[Any], labels: list[Any] | None
     changed = [one for one in changes.values() if one.label != one.before]
     alike = defaultdict(list)
     for one in changed:
-        if one.row.number > turn.uncounted:
+        if is_counted(one.row, one.record):
             alike[one.before is None, one.row.model, _shape(one.record)].append(one)
     for (is_first, _, shape), group in sorted(alike.items(), key=lambda pair: pair[0][0]):
         turn.state = _counted(decider, turn.state, group, shape, is_first=is_first)
@@ -73,10 +78,15 @@ def _counted(
     if ignored is None or labelling.lists_tags(shape):
         return decider.relabel(state, record, labels, before)
     was_known = before != ignored
-    if (is_lost := (was_known & (labels == ignored)).reshape(len(group), -1).any(axis=1)).any():
+    # OMMA could not tell that such a step had stopped waiting before.
+    is_begun = (
+        was_known.any(axis=-1, keepdims=True) if labelling.task == "multilabel" else was_known
+    )
+    is_wrong = (is_begun & (was_known != (labels != ignored))).reshape(len(group), -1).any(axis=1)
+    if is_wrong.any():
         raise Refusal(
-            f"In `labels`, that of {group[is_lost.argmax()].row.id!r} has {ignored} where a label "
-            "was counted. A label can be replaced, but not taken back."
+            f"In `labels`, that of {group[is_wrong.argmax()].row.id!r} changes where {ignored} "
+            "stands. A label can be replaced, but not taken back, and a step's tags come together."
         )
     if was_known.any():
         state = decider.relabel(state, record, np.where(was_known, labels, ignored), before)

@@ -26,8 +26,8 @@ def join(ledger: Ledger, decider: Decider, settings: Settings) -> None:
         model, known = model_of(export), turn.models()
         if not turn.model:
             turn.state = _first_state(decider, settings)
-        elif settings.snapshot and not turn.last:
-            _log.warning("--snapshot is not read, since the database has a state of its own.")
+        elif settings.snapshot:
+            _log.info("--snapshot is not read, since the database has a state of its own.")
         if turn.model not in ("", model):
             _check_may_follow(known[turn.model].name, model in known, settings)
             _take_over(turn, decider, known[turn.model].kind, known[turn.model].config)
@@ -36,6 +36,8 @@ def join(ledger: Ledger, decider: Decider, settings: Settings) -> None:
                 f"The database has {_spelled(turn.period)}, and this replica {_spelled(period)}. "
                 "Give all replicas the same, or pass --take-over to change it."
             )
+        if turn.model and turn.period != period:
+            turn.state = decider.with_other_periods(turn.state)
         if model not in known:
             config = json.dumps(export.manifest and export.manifest.omma)
             turn.add_model(model=model, name=export.folder.name, kind=decider.kind, config=config)
@@ -54,6 +56,11 @@ def read_snapshot(path: Path, export: Export) -> tuple[np.ndarray, bool]:
 def _first_state(decider: Decider, settings: Settings) -> np.ndarray:
     path = settings.snapshot or decider.export.folder / "omma_state.npy"
     if not (settings.snapshot or path.exists()):
+        if settings.take_over or settings.roll_back:
+            raise ValueError(
+                "The database is new, so there is nothing to take over. Pass the earlier export's "
+                "--database, which by default is sqlite:///EARLIER_EXPORT.sqlite."
+            )
         return decider.initial()
     state, is_own = read_snapshot(path, decider.export)
     if is_own or decider.kind != "OMMA":

@@ -87,6 +87,9 @@ class Ledger:
         self._queue = threading.Lock()  # SQLite would have threads poll for their turn
         self._member: tuple[str, str] | None = None
 
+    def __str__(self) -> str:
+        return str(self._engine.url.set(query={}))  # without a password
+
     @contextmanager
     def joining(self) -> Iterator[Turn]:
         """The first turn, which makes the tables. A new stream has no model yet."""
@@ -154,6 +157,7 @@ def _engine(url: sa.URL) -> sa.Engine:
             url.set(drivername="postgresql+psycopg"),
             hide_parameters=True,
             pool_pre_ping=True,
+            client_encoding="utf8",
             isolation_level="READ COMMITTED",
             connect_args={"connect_timeout": _PATIENCE, "tcp_user_timeout": 1000 * _PATIENCE},
         )

@@ -22,8 +22,10 @@ class Period(NamedTuple):
         return f"{self.seconds}s in {self.zone}"
 
     def number(self, moment: float) -> int:
-        """Its start on the wall clock, in milliseconds: above those of a warm start."""
+        """Its start, in milliseconds, and so above those of a warm start."""
         ahead = datetime.fromtimestamp(moment, self.zone).utcoffset()
         assert ahead is not None
         wall = int(moment + ahead.total_seconds())
-        return 1000 * (wall - (wall - _FIRST_MONDAY) % self.seconds)
+        # The hour that comes twice in autumn has short periods of its own.
+        clock = int(moment) if self.seconds <= _UNITS["h"] else wall
+        return 1000 * (clock - (wall - _FIRST_MONDAY) % self.seconds)

@@ -13,7 +13,6 @@ from keras_eum._service.app import application, is_loopback
 from keras_eum._service.deciders import decider_for
 from keras_eum._service.export import Export
 from keras_eum._service.ledger import Ledger
-from keras_eum._service.refusal import Refusal
 from keras_eum._service.service import Service
 from keras_eum._service.settings import TOKEN_VARIABLE, Settings
 
@@ -53,7 +52,7 @@ def serve(
         # An access log would hold ids.
         config = uvicorn.Config(app, access_log=False, log_level="warning", lifespan="off")
         listener.listen()
-        _log.info("Serving %s, as model %s, on %s port %d", folder, service.model, host, port)
+        _log.info("Serving %s with %s, on %s port %d", folder, ledger, host, port)
         with closing(ledger):
             uvicorn.Server(config).run([listener])
             stopping.set()
@@ -83,6 +82,6 @@ def _keep_tidy(service: Service, stopping: threading.Event) -> None:
     while ages and not stopping.wait(0.01 if is_behind else min(_LONGEST_REST, min(ages) / 4)):
         try:
             is_behind = service.tidy()
-        except (Refusal, sa.exc.SQLAlchemyError) as error:
+        except Exception as error:  # which must not end the thread
             is_behind = False
             _log.error("No rows were settled or pruned: %r", str(getattr(error, "orig", error)))

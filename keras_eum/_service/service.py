@@ -10,7 +10,7 @@ import orjson
 from keras_eum._service import feedback, inputs, joining, records, schema
 from keras_eum._service.deciders import Decider
 from keras_eum._service.export import Arrays
-from keras_eum._service.ledger import Ledger, Turn
+from keras_eum._service.ledger import Ledger, Reading, Turn
 from keras_eum._service.refusal import Refusal, shown
 from keras_eum._service.settings import Settings
 from keras_eum._service.sharing import Call, Shared
@@ -45,12 +45,13 @@ class Service:
     def decide(self, body: Any) -> Answer:
         given_ids, given = inputs.fields(body, "ids", "inputs")
         ids = inputs.read_ids(given_ids)
-        if (scored := self._scored(given, len(ids))) is None:
-            return {name: [] for name in self._decider.answers}
-        kept = (
-            list(map(records.as_text, records.by_row(given))) if self.settings.store_inputs else []
-        )
-        found = self._shared(Call(ids, {k: v for k, v in scored.items() if v.shape}, kept))
+        try:
+            found = self._decided(ids, given)
+        except Refusal:  # a retry may come after a take-over that changed the inputs
+            with self._ledger.reading() as reading:
+                found = _records(reading, ids)
+            if not ids or found.keys() != set(ids):
+                raise
         return {name: [found[one].get(name) for one in ids] for name in self._decider.answers}
 
     def feedback(self, body: Any) -> Answer:
@@ -125,10 +126,17 @@ class Service:
         unsent = {name: inputs.blank(spec, count) for name, spec in self._unsent.items()}
         return self._decider.score(arrays | unsent)
 
+    def _decided(self, ids: list[str], given: Any) -> dict[str, records.Record]:
+        if (scored := self._scored(given, len(ids))) is None:
+            return {}
+        kept = records.by_row(given) if self.settings.store_inputs else []
+        rows = {name: one for name, one in scored.items() if one.shape}
+        return self._shared(Call(ids, rows, list(map(records.as_text, kept))))
+
     def _decide_together(self, calls: list[Call]) -> dict[str, records.Record]:
         ids = [one for call in calls for one in call.ids]
         with self._ledger.turn() as turn:
-            found = {one: orjson.loads(row.record) for one, row in turn.decisions(ids).items()}
+            found = _records(turn, ids)
             places: dict[str, int] = {}
             for place, one in enumerate(ids):
                 if one not in found:
@@ -170,6 +178,10 @@ class Service:
                 "--settle-after needs a decision layer for two classes, or for tags: otherwise no "
                 "label is the negative. Drop it."
             )
+
+
+def _records(reading: Reading, ids: list[str]) -> dict[str, records.Record]:
+    return {one: orjson.loads(row.record) for one, row in reading.decisions(ids).items()}
 
 
 def _date(seconds: float) -> str:

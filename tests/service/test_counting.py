@@ -82,6 +82,7 @@ def test_a_known_id_gets_its_first_answer_whatever_its_inputs(plain, sqlite):
     again = client.decide(["8", "7", 8], probabilities=[0.125, 0.25, 1])
     assert again["probabilities"] == [[0.125], [0.75], [0.125]]
     assert again["decisions"][1:2] == first["decisions"] and client.get("/report")["rows"] == 2
+    assert client.decide([7], other_column=[None]) == first
     assert client.decide([], probabilities=[]) == {"probabilities": [], "decisions": []}
 
 

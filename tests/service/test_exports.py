@@ -54,6 +54,7 @@ def test_a_fixed_rule_is_reported_on(serve):
     assert report["recall"]["value"] == pytest.approx(metrics.recall_score(Y[:150], flags[:150]))
     assert report["positive_rate"]["value"] == pytest.approx(flags.mean())
     assert report["awaiting_labels"] == 50
+    assert "from 0 to 1" in client.refused("/feedback", 400, ids=[199], labels=[-1])
     assert client.get("/decisions/0")["threshold"] == pytest.approx(rule.thresholds())
 
 
@@ -70,6 +71,7 @@ def test_a_raw_table_with_gaps_and_its_stored_inputs(serve):
     expected = estimator.predict_proba(frame[:20])[:, 1:]
     np.testing.assert_allclose(answer["probabilities"], expected, atol=1e-5)
     assert client.get("/decisions/7")["inputs"] == {name: one[7] for name, one in columns.items()}
+    client.refused("/predict", 400, inputs=columns | {"placed": [{"b64": "/w=="}] * 20})
     wrong = columns | {"placed": ["May"] * 20}
     assert re.search("`placed` must hold dates.*May", client.refused("/predict", 400, inputs=wrong))
 
@@ -88,6 +90,19 @@ def test_texts_with_a_mask_on_their_steps(serve):
     tp, _, fn, _ = parts_of(client.state()).labelled
     assert (tp + fn).tolist() == [0, 3, 1]
     assert "not taken back" in client.refused("/feedback", 400, ids=[0], labels=[[1, -1, 2]])
+
+
+@pytest.mark.slow
+def test_an_empty_text_is_settled_like_any_other(serve, monkeypatch):
+    layers = [keras.layers.TextVectorization(vocabulary=["a"]), keras.layers.Embedding(3, 1)]
+    text, omma = keras.Input((), dtype="string", name="text"), OMMA("f1", from_logits=True)
+    client, now = serve(keras.Sequential([text, *layers, omma]), settle_after=1), time.time()
+    for row, text in enumerate(["", "a a"]):
+        client.decide([row], text=[text])
+    monkeypatch.setattr(time, "time", lambda: now + 600)
+    client.service.tidy()
+    assert [client.get("/report")[key] for key in ("rows", "awaiting_labels")] == [2, 0]
+    assert client.feedback([0], [[]])["new"] == 0
 
 
 @pytest.mark.slow
@@ -137,6 +152,10 @@ def test_amounts_under_a_daily_budget(serve, sqlite, tmp_path, monkeypatch, rng)
     assert len(client.get("/decisions/0")["threshold"]) == 1
     with pytest.raises(ValueError, match="Give all replicas the same"):
         Client(tmp_path / "export", sqlite, period=Period(3600, UTC))
+    longer = Client(tmp_path / "export", sqlite, period=Period(10**8, UTC), take_over=True)
+    assert not parts_of(longer.state()).pace.any()
+    client.get("/health", 503)
+    assert longer.decide([200], probabilities=[1], **{"net €": [99]})["decisions"] == [[1]]
 
 
 @pytest.mark.slow
@@ -165,6 +184,10 @@ def test_a_lambda_runs_in_its_export(serve, state):
     omma.feedback(y, probabilities=p, decisions=decisions)
     assert_same_course(client.state(), omma.get_state())
     assert client.get("/report")["recall_micro"] == pytest.approx(omma.report()["recall_micro"])
+    for ids in np.arange(200, 260).reshape(6, 10):
+        client.decide(ids, probabilities=p[:10])
+    for ids in np.arange(200, 260).reshape(6, 10):
+        assert client.feedback(ids, tags(y[:10]))["new"] == 10
     assert "--import" in client.refused("/feedback", 409, ids=[0], labels=[[0, 1, 2, 3]])
 
 

@@ -142,6 +142,7 @@ def test_without_one_no_web_page_can_call(client, header):
         ("--settle-after 2d --prune-after 1d", "the longer one"),
         ("--period 1d --timezone Mars", "Mars is unknown"),
         ("--period 1d", "needs an OMMA with `flags_per_period`"),
+        ("--take-over", "nothing to take over"),
         ("--import no_such_goals", "Check --import"),
     ],
 )
@@ -160,3 +161,5 @@ def test_periods_begin_at_local_midnight_and_on_monday():
     for length, expected in [(86_400, [0, 0, 1, 2]), (604_800, [0, 0, 1, 1])]:
         numbers = list(map(Period(length, zone).number, seconds))
         assert np.unique(numbers, return_inverse=True)[1].tolist() == expected
+    through_the_change = seconds[0] + 300 * np.arange(60)
+    assert set(np.diff(list(map(Period(300, zone).number, through_the_change)))) == {300_000}

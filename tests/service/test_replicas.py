@@ -42,7 +42,8 @@ class Replica:
         self.start()
 
     def start(self):
-        self.process = subprocess.Popen(self._command, env={**os.environ, "KERAS_EUM_TOKEN": TOKEN})
+        variables = {k: v for k, v in os.environ.items() if k != "TF_CPP_MIN_LOG_LEVEL"}
+        self.process = subprocess.Popen(self._command, env=variables | {"KERAS_EUM_TOKEN": TOKEN})
 
     def kill(self):
         self.process.kill()
@@ -54,7 +55,7 @@ class Replica:
             return self.http.get("/health").is_success
 
 
-def test_every_acknowledged_row_counts_once(with_cap, database, request):
+def test_every_acknowledged_row_counts_once(with_cap, database, request, capfd):
     replicas, answers, labels, done = [Replica(with_cap, database) for _ in range(2)], {}, {}, []
     request.addfinalizer(lambda: [one.kill() for one in replicas])
 
@@ -119,5 +120,9 @@ def test_every_acknowledged_row_counts_once(with_cap, database, request):
     assert_same_course(state, omma.get_state())
     truth = np.array([[label, answers[one]] for one, label in labels.items()], int).T
     np.testing.assert_allclose(counts_in(state, 1)[0, :, 0], cells(*truth).sum(1))
+    refused = {"ids": ["private"], "inputs": {"logit": [None]}}
+    assert replicas[0].http.post("/decide", json=refused, timeout=60).status_code == 400
+    log = capfd.readouterr().err
+    assert "Serving" in log and "private" not in log and "holds NaN" not in log
     report = replicas[0].http.get("/report", timeout=60).json()
     assert (report["rows"], report["awaiting_labels"]) == (len(answers), len(answers) - len(labels))

@@ -39,6 +39,9 @@ class Decider:
         """That of an earlier export, whose OMMA had this config."""
         return state
 
+    def with_other_periods(self, state: np.ndarray) -> np.ndarray:
+        return state
+
     def warm_up(self) -> None:
         """So that nothing is compiled while other replicas wait."""
 

@@ -21,6 +21,7 @@ from keras_eum._online import loading, monitoring
 from keras_eum._online.policy import Walk
 from keras_eum._online.requests import Request
 from keras_eum._online.runner import Runner
+from keras_eum._online.state import BUDGET
 from keras_eum._online.stores import Named, Passed
 from keras_eum._online.tracing import Graphs, call_flat, kinds_of, specs_of
 from keras_eum._service.deciders.base import Decided, Decider
@@ -142,6 +143,12 @@ class Adapting(_Counting):
     def adopted(self, state: np.ndarray) -> np.ndarray:
         return loading.loaded(self._policy, state)
 
+    def with_other_periods(self, state: np.ndarray) -> np.ndarray:
+        """The old ones' numbers and lengths say nothing about the new."""
+        layout = self._policy.layout
+        kept = {k: v for k, v in layout.unpack(state)._asdict().items() if k not in BUDGET}
+        return layout.pack(layout.filled(kept))
+
     def score(self, inputs: Arrays) -> Arrays:
         return self.export.call("score", inputs)
 
@@ -187,9 +194,11 @@ class FixedRule(_Counting):
         assert known is not None
         options: dict[str, Any] = {"task": known.task, "num_labels": known.num_labels}
         goal = "f1" if known.task == "binary" else "f1_macro"
-        omma = OMMA(goal, top_k=known.top_k, ignore_class=-1, calibrate=False, **options)
+        # For a whole row, -1 is more likely meant as a class.
+        ignored = -1 if export.outputs()["probabilities"].shape.rank > 2 else None
+        omma = OMMA(goal, top_k=known.top_k, ignore_class=ignored, calibrate=False, **options)
         super().__init__(export, omma)
-        self._thresholds = known.thresholds
+        self._thresholds, self._weights = known.thresholds, known.context
 
     def initial(self) -> np.ndarray:
         return self._policy.layout.initial()
@@ -198,7 +207,8 @@ class FixedRule(_Counting):
         record = {name: scored[name] for name in _DTYPES if name in scored}
         found = self._run(Runner.note, state, record)
         thresholds = [self._thresholds] * len(record["decisions"]) if self._thresholds else None
-        return Decided(record | {"receipt": found["receipt"]}, thresholds, found["state"])
+        record |= {"receipt": found["receipt"], **{name: scored[name] for name in self._weights}}
+        return Decided(record, thresholds, found["state"])
 
 
 def _decide(runner: Runner, request: Request) -> Named:
