@@ -116,9 +116,9 @@ def beside_deadlines(folder):
     return acknowledged, counted(state), len(timeouts)
 
 
-def export(folder, **options):
+def export(folder):
     squash = keras.layers.Dense(1, "sigmoid", kernel_initializer="ones")
-    layers = [keras.Input((1,), name="features"), squash, eum.layers.OMMA("f1", **options)]
+    layers = [keras.Input((1,), name="features"), squash, eum.layers.OMMA("f1")]
     eum.export_saved_model(keras.Sequential(layers), folder)
 
 

@@ -48,7 +48,7 @@ def feedback(policy: Policy, state: State, rows: Batch) -> State:
     sides = step.sides(policy, rows.decisions, observed)
     sides = after([repeats.check_awaited(state, sides, is_unannounced)], sides)
     state = state._replace(answered=answered, awaiting=tf.nn.relu(state.awaiting - sides))
-    state = selection.tallied(policy, state, rows, observed)
+    state = selection.tallied(policy, state, rows, observed, sides)
     is_selective = selection.is_selective(policy, start, state)
     if policy.counts_recent:
         lately, taken = both(step.recent(policy), rows, recent_ages)

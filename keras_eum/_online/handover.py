@@ -5,7 +5,7 @@ import numpy as np
 from keras_eum._goal.objective import Objective
 from keras_eum._online.budget import Budget
 from keras_eum._online.policy import Policy
-from keras_eum._online.state import CALIBRATION, LATELY, RECENT, Layout, State
+from keras_eum._online.state import BUDGET, CALIBRATION, LATELY, RECENT, Layout, State
 from keras_eum._rows.confusion import Counts
 from keras_eum.utilities._constrained import Limit
 
@@ -47,6 +47,11 @@ def for_new_model(state: State, layout: Layout) -> State:
         parts["awaiting"] = state.awaiting + more
         parts |= {name: 0 * parts[name] for name in LATELY}
     return layout.filled({k: v for k, v in parts.items() if k not in (*CALIBRATION, "scores")})
+
+
+def for_other_periods(state: State, layout: Layout) -> State:
+    """The old ones' numbers and lengths say nothing about the new."""
+    return layout.filled({k: v for k, v in state._asdict().items() if k not in BUDGET})
 
 
 def for_new_goal(state: State, old: Policy, new: Policy, *, expects_labels: bool) -> State:

@@ -21,9 +21,9 @@ _STREAK, _LONGEST_STREAK = 20.0, 200.0
 _LARGEST_PAIR = 100.0
 
 
-def tallied(policy: Policy, state: State, rows: Batch, observed: Tensor) -> State:
+def tallied(policy: Policy, state: State, rows: Batch, observed: Tensor, sides: Tensor) -> State:
+    """`sides` are the flagged and the other entries that the rows bring."""
     labels = as_float64(rows.labels)
-    sides = step.sides(policy, rows.decisions, observed)
     tp = step.sides(policy, labels * rows.decisions, observed)[0]
     positives, negatives = tf.unstack(step.sides(policy, labels, observed))
     heard = tf.stack([tp, sides[0] - tp, positives - tp, sides[1] - positives + tp])

@@ -8,7 +8,7 @@ lock; and since deadlines remain, a call adds its change to the state, never wri
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
 from keras_eum._base.backend import Tensor, after, on_host, tf
@@ -79,10 +79,9 @@ class Passed:
     """A state that comes with the call, and goes back among its outputs."""
 
     def __init__(self, policy: Policy, vector: Tensor) -> None:
-        self.layout, self._vector = policy.layout, vector
-
-    def vector(self) -> Tensor:
-        return self.layout.clipped(passed(self.layout, self._vector))
+        self.layout = layout = policy.layout
+        # Checked once, however often the call reads it.
+        self.vector = cache(lambda: layout.clipped(passed(layout, vector)))
 
     def begin(self, inputs: Named) -> Turn:
         vector = self.vector()

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import json
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ class Export:
         self._loaded = tf.saved_model.load(str(folder))
         self.signatures = self._loaded.signatures
         self.manifest = manifest.read(self._loaded)
+        self.omma_config = json.dumps(self.manifest and self.manifest.omma)
 
     def inputs(self, signature: str = "serving_default") -> dict[str, Any]:
         return self.signatures[signature].structured_input_signature[1]

@@ -63,7 +63,7 @@ def read_inputs(given: Any, specs: dict[str, Any], count: int | None = None) -> 
     if not isinstance(given, dict):
         raise Refusal(f"`inputs` must map {sorted(specs)} to lists. Received: {shown(given)}.")
     names = {name if name in specs else allowed(name): name for name in given}
-    unknown = [name for name in given if name not in specs and allowed(name) not in specs]
+    unknown = [name for own, name in names.items() if own not in specs]
     missing = sorted(specs.keys() - names)
     if missing or unknown or len(names) < len(given):
         problems = [f"lacks {missing}"] * bool(missing) + [f"has {shown(unknown)}"] * bool(unknown)

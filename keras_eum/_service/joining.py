@@ -39,8 +39,8 @@ def join(ledger: Ledger, decider: Decider, settings: Settings) -> None:
         if turn.model and turn.period != period:
             turn.state = decider.with_other_periods(turn.state)
         if model not in known:
-            config = json.dumps(export.manifest and export.manifest.omma)
-            turn.add_model(model=model, name=export.folder.name, kind=decider.kind, config=config)
+            name, config = export.folder.name, export.omma_config
+            turn.add_model(model=model, name=name, kind=decider.kind, config=config)
         turn.model, turn.period = model, period
 
 

@@ -21,7 +21,7 @@ from keras_eum._online.runner import Runner
 from keras_eum._online.steering import Steered
 from keras_eum._online.stores import Locked, Passed
 from keras_eum._rows.confusion import Counts
-from keras_eum._rows.context import names_in, picked
+from keras_eum._rows.context import View, names_in, picked
 from keras_eum._rows.tasks import Task, column_count, resolve_task
 from keras_eum._statistics.figures import Report
 from keras_eum.layers._recording import Call, recorded, recording
@@ -433,12 +433,17 @@ class OMMA(StreamingLayer):
 
     def _line(self) -> tuple[Line, Shift | None]:
         policy, state = self._running().policy, self._running().state()
-        # Squared views come last, and have no price.
-        line, priced = policy.line(Walk.of(state)), slice(len(views_of(self.utility)))
-        if policy.objective.views:
-            assert line.offset is not None
-            line = Line(line.slope[priced], line.offset[priced])
-        return line, Shift(*state.line.numpy()) if state.line.numpy().any() else None
+        return rule_from(policy.line(Walk.of(state)), state.line.numpy(), views_of(self.utility))
+
+
+def rule_from(
+    line: Line, calibration: np.ndarray, views: tuple[View, ...]
+) -> tuple[Line, Shift | None]:
+    """From a policy's line and a state's, for a goal with those views."""
+    if views:  # Squared ones come last, and have no price.
+        assert line.offset is not None
+        line = Line(line.slope[: len(views)], line.offset[: len(views)])
+    return line, Shift(*calibration) if calibration.any() else None
 
 
 def runner_of(omma: OMMA) -> Runner:

@@ -17,11 +17,10 @@ from keras_eum._base.backend import Graph, Tensor, on_host, tf
 from keras_eum._export.model_inputs import allowed
 from keras_eum._goal.gains import Line
 from keras_eum._goal.objective import views_of
-from keras_eum._online import loading, monitoring
+from keras_eum._online import handover, loading, monitoring
 from keras_eum._online.policy import Walk
 from keras_eum._online.requests import Request
 from keras_eum._online.runner import Runner
-from keras_eum._online.state import BUDGET
 from keras_eum._online.stores import Named, Passed
 from keras_eum._online.tracing import Graphs, call_flat, kinds_of, specs_of
 from keras_eum._service.deciders.base import Decided, Decider
@@ -30,14 +29,14 @@ from keras_eum._service.inputs import blank
 from keras_eum._service.labels import Labelling
 from keras_eum._service.refusal import Refusal
 from keras_eum._statistics.figures import Report
-from keras_eum.layers._omma import OMMA, runner_of
-from keras_eum.layers._rule import Shift, break_even, context_names, thresholds_for
+from keras_eum.layers._omma import OMMA, rule_from, runner_of
+from keras_eum.layers._rule import break_even, context_names, thresholds_for
 from keras_eum.layers._streaming import options_of
 
 _DTYPES = {"probabilities": "float32", "decisions": "float32", "indices": "int32", "mask": "bool"}
 
 
-def rebuilt(config: str) -> OMMA | None:
+def omma_from(config: str) -> OMMA | None:
     """None without a config, or if that names code which has not been imported."""
     if (options := json.loads(config)) is None:
         return None
@@ -57,7 +56,7 @@ class _Counting(Decider):
         self.labelling = Labelling(layout.task, layout.outputs, omma.ignore_class)
 
     def taken_over(self, state: np.ndarray, config: str) -> np.ndarray:
-        before = rebuilt(config)
+        before = omma_from(config)
         if before is None:  # so its goal must have been this one
             options: dict[str, Any] = options_of(self._omma) | {"num_labels": None}
             before = OMMA(self._omma.utility, **options)
@@ -135,6 +134,8 @@ class Adapting(_Counting):
     def __init__(self, export: Export, omma: OMMA) -> None:
         super().__init__(export, omma)
         self.can_set_period = self._policy.has_budget
+        # What the layer takes: from the export's names to the request's.
+        self._taken = {k: k for k in ("probabilities", "indices", "mask", "period")} | self._context
         self._initial = self.adopted(export.call("get_state", {})["state"])
 
     def initial(self) -> np.ndarray:
@@ -144,10 +145,8 @@ class Adapting(_Counting):
         return loading.loaded(self._policy, state)
 
     def with_other_periods(self, state: np.ndarray) -> np.ndarray:
-        """The old ones' numbers and lengths say nothing about the new."""
         layout = self._policy.layout
-        kept = {k: v for k, v in layout.unpack(state)._asdict().items() if k not in BUDGET}
-        return layout.pack(layout.filled(kept))
+        return layout.pack(handover.for_other_periods(layout.unpack(state), layout))
 
     def score(self, inputs: Arrays) -> Arrays:
         return self.export.call("score", inputs)
@@ -158,22 +157,18 @@ class Adapting(_Counting):
     def decide(self, state: np.ndarray, scored: Arrays) -> Decided:
         request = self._request(scored)
         found = self._run(_decide, state, request)
-        kept = ("probabilities", "indices", "mask", "period", *self._context)
-        record = {name: scored[name] for name in kept if name in scored}
+        record = {name: scored[name] for name in self._taken if name in scored}
         record |= {name: found[name] for name in ("decisions", "receipt")}
         return Decided(record, self._thresholds(found, request), found["state"])
 
     def _request(self, scored: Arrays) -> Arrays:
-        own = {name: name for name in ("probabilities", "indices", "mask", "period")}
-        return {to: scored[name] for name, to in (own | self._context).items() if name in scored}
+        return {own: scored[name] for name, own in self._taken.items() if name in scored}
 
     def _thresholds(self, found: Arrays, request: Arrays) -> list[Any] | None:
         if "slope" not in found:
             return None
         views, rows = views_of(self._omma.utility), len(request["probabilities"])
-        priced = slice(len(views) or None)  # squared views come last
-        line = Line(found["slope"][priced], found["offset"][priced])
-        shift = Shift(*found["line"]) if found["line"].any() else None
+        line, shift = rule_from(Line(found["slope"], found["offset"]), found["line"], views)
         if views:
             context = {name: request[name].reshape(-1) for name in self._context.values()}
             return thresholds_for(context, views, line, shift).reshape(rows, -1).tolist()

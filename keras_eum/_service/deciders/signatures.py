@@ -68,9 +68,8 @@ class BySignatures(Decider):
         return Decided(record, None, after)
 
     def feedback(self, state: np.ndarray, record: Arrays, labels: np.ndarray) -> np.ndarray:
-        if (
-            round(state[0]) == VERSION
-        ):  # which would take other ids with the same scores for a repeat
+        # OMMA would take other ids with the same scores for a repeat.
+        if round(state[0]) == VERSION:
             parts = self._layout.unpack(state)
             state = self._layout.pack(parts._replace(answered=0 * parts.answered))
         return self._call("feedback", state, record | {"labels": labels})[1]
