@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from keras_eum._base.backend import dtype_of, tf
+from keras_eum._base.frames import columns_of, is_frame, unwrapped
 
 _GLANCE = 32
 
@@ -58,8 +59,10 @@ def is_texts(values: Any) -> bool:
 
 def lone_texts(x: Any) -> Any:
     """The column of a DataFrame that has only texts, and anything else as it is."""
-    is_column = hasattr(x, "iloc") and x.shape[1:] == (1,)
-    return x.iloc[:, 0] if is_column and is_texts(x.iloc[:, 0]) else x
+    if not (is_frame(x) and x.shape[1] == 1):
+        return x
+    column = unwrapped(next(iter(columns_of(x).values())).to_native())
+    return column if is_texts(column) else x
 
 
 def with_text_tensors(x: Any) -> Any:

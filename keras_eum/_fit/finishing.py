@@ -1,7 +1,7 @@
 """From the networks' held-out rows to a calibration, a rule and a report."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops
@@ -88,12 +88,17 @@ def check_not_constant(objective: Objective, done: Finished) -> None:
 def _held_out(plan: Plan, trained: list[Trained]) -> Predicted:
     """Examples with weight, by place, with the outputs of all networks that were blind to each."""
     parts = [one.held_out for one in trained]
+    is_first: Any = True
     if all(np.array_equal(one.held_out.rows, plan.splits[0].held_out.rows) for one in plan.splits):
         rows, places = _averaged(parts)
     else:
         rows = Rows.joined([part.rows for part in parts])
         places = np.concatenate([part.places for part in parts])
-    order = np.flatnonzero(rows.are_in_counted_example)
+        # A splitter may hold a row out several times.
+        networks = np.repeat(np.arange(len(parts)), [len(part.places) for part in parts])
+        _, firsts, examples = np.unique(places, return_index=True, return_inverse=True)
+        is_first = networks == networks[firsts][examples]
+    order = np.flatnonzero(rows.are_in_counted_example & is_first)
     order = order[np.argsort(places[order], kind="stable")]
     return Predicted(rows.take(order), places[order])
 

@@ -35,7 +35,7 @@ def fit(
     y: Any = None,
     *,
     task: Task | None = None,
-    folds: int | str = "auto",
+    folds: Any = "auto",
     groups: Any = None,
     validation_data: Any = None,
     confidence: float | str | None = "auto",
@@ -87,7 +87,7 @@ def fit(
         folds: The number of networks, up to 100. One holds out `validation_fraction` of the rows.
             `"auto"` is five, or in general one over that fraction, for up to 50,000 rows, and
             for up to 250,000 if a class has fewer than 2,000. Otherwise it is one,
-            and so it is for fine-tuning.
+            and so it is for fine-tuning. Or a scikit-learn splitter, with a network for each split.
         groups: An id for each row, such as its customer's. No group is split between folds.
             Beside `validation_data`: for each of its rows, or for those of `x` and then for those.
         validation_data: `(x, y)`, `(x, y, sample_weight)` or a dataset to hold out in place of
@@ -173,7 +173,7 @@ def fit(
         )
 
         holding = holding._replace(folds=recipe.folds(holding.folds))
-        plan = plans.make_plan(given, validation, groups, objective, holding, rng)
+        plan = plans.make_plan(given, validation, groups, objective, holding, rng, x=x)
         plans.check_certifiable(objective, plan)
         unfilled = gap_probe.unfilled(first, probe, [*filter(None, [given, validation])])
         if verbose and isinstance(recipe, FineTuning):

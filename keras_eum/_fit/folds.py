@@ -44,16 +44,16 @@ def split(
         )
     fold_of = np.empty(len(sizes), int)
     fold_of[order] = _dealt(len(order), folds) if folds > 1 else _share(rarest[order], fraction)
-    if folds == 1 and not _positives(strata[fold_of[units] == 0]):
+    if folds == 1 and not positives_in(strata[fold_of[units] == 0]):
         fold_of[order[_ranks(rarest[order]) == 1]] = 0
     own = fold_of[units]
     found = [Fold(np.flatnonzero(own != k), np.flatnonzero(own == k)) for k in range(folds)]
     held_out = np.flatnonzero(own < folds)
-    if not _positives(strata[held_out]):
+    if not positives_in(strata[held_out]):
         raise ValueError(
             f"`y` has too few rows to set some aside for the rule. Received: {len(classes):,} "
             f"distinct rows{'' if groups is None else f' in {len(sizes):,} groups'}, of which "
-            f"{_positives(strata)} positive. It takes at least two of each class, in different "
+            f"{positives_in(strata)} positive. It takes at least two of each class, in different "
             "groups: collect more."
         )
     check_tunable("y", strata[held_out])
@@ -61,7 +61,7 @@ def split(
 
 
 def check_tunable(name: str, strata: Any) -> None:
-    if not (positives := _positives(strata)):
+    if not (positives := positives_in(strata)):
         raise ValueError(
             f"`{name}` must have positive and negative rows to tune the rule on. Received: no "
             f"positive row, or rows of one class only, among the {strata.shape[0]:,} that would. "
@@ -80,7 +80,7 @@ def _counts(strata: Any) -> np.ndarray:
     return np.unique(strata, return_counts=True)[1]
 
 
-def _positives(strata: Any) -> int:
+def positives_in(strata: Any) -> int:
     """Labels that are set, or rows outside the commonest class."""
     counts = _counts(strata)
     return int(counts.sum() - (0 if sparse.issparse(strata) else counts.max(initial=0)))

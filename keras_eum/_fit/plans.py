@@ -1,13 +1,16 @@
 """Which rows train each network, which judge it, and which are kept for the guarantee."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from sklearn.model_selection import check_cv
 
 from keras_eum._base import arguments
+from keras_eum._fit import orders
 from keras_eum._fit.batches import PREDICTED_BATCHES, Batches
-from keras_eum._fit.folds import check_tunable, split
+from keras_eum._fit.folds import Fold, check_tunable, positives_in, split
 from keras_eum._fit.halves import drawn_apart
 from keras_eum._goal.objective import Objective
 from keras_eum._rows import copies
@@ -26,17 +29,22 @@ class Holding(NamedTuple):
     fraction: float
     confidence: float | None
     find_copies: bool
+    splitter: Any = None  # scikit-learn's, in place of a number of folds
 
     @classmethod
     def of(cls, utility: Utility, folds: Any, fraction: Any, confidence: Any, find: Any) -> Self:
         if isinstance(confidence, str) and confidence == "auto":
             confidence = arguments.CONFIDENCE if isinstance(utility, Constrained) else None
-        most = arguments.MOST_FOLDS
+        most, is_listed = arguments.MOST_FOLDS, isinstance(folds, list | Iterator)
+        is_own = is_listed or (hasattr(folds, "split") and not isinstance(folds, str))
         return cls(
-            None if folds == "auto" else arguments.integer("folds", folds, least=1, most=most),
+            None
+            if is_own or folds == "auto"
+            else arguments.integer("folds", folds, least=1, most=most),
             arguments.number("validation_fraction", fraction, above=0, below=1),
             None if confidence is None else arguments.confidence(confidence),
             bool(find),
+            check_cv(folds) if is_own else None,
         )
 
 
@@ -66,7 +74,12 @@ def make_plan(
     objective: Objective,
     holding: Holding,
     rng: np.random.Generator,
+    *,
+    times: np.ndarray | None = None,
+    x: Any = None,
 ) -> Plan:
+    """With `times`, the latest rows are held out. `x` is what a splitter is shown."""
+
     def strata(batches: Batches) -> Any:
         task = batches.strata_task(objective.task)
         return read_strata("y", batches.y[batches.rows], task, objective.num_labels)
@@ -78,26 +91,45 @@ def make_plan(
     divided, size, apart = validation or given, PREDICTED_BATCHES * given.size, None
     divided_rows, is_promise = len(divided.rows), bool(holding.confidence and objective.limits)
     ids = None if groups is None else _held_out_groups(groups, given, validation)
+    own_folds = _own_folds(holding, given, validation, x, ids)
     if holding.find_copies:
         given, divided = _without_copies(given, validation, is_promise)
     left_out = divided_rows - len(divided.rows)
     units = np.arange(len(divided.rows)) if ids is None else ids[divided.rows]
     if ids is None and (given.positions or not holding.find_copies):
         ids = np.arange(divided.y.shape[0])
+    times = None if validation or own_folds else times
     if holding.confidence is not None:
-        drawn = drawn_apart(units, holding.fraction if validation is None else 0.5, rng)
+        if own_folds:
+            drawn = orders.apart_from(own_folds, divided.rows, units, holding.fraction, rng)
+        elif times is not None:
+            drawn = orders.latest(times[divided.rows], units, holding.fraction)
+        else:
+            drawn = drawn_apart(units, holding.fraction if validation is None else 0.5, rng)
         apart, units = divided.only(divided.rows[drawn], size), units[~drawn]
         divided = divided.only(divided.rows[~drawn])
-    if validation is None:
-        units = None if groups is None else np.unique(units, return_inverse=True)[1]
-        folds = split(strata(divided), units, holding.folds, holding.fraction, rng)
-        splits = [
-            Split(divided.only(divided.rows[train]), divided.only(divided.rows[own], size), apart)
-            for train, own in folds
-        ]
-    else:
+    if validation is not None:
         check_tunable("validation_data", strata(divided))
         splits = [Split(given, divided.only(divided.rows, size), apart)] * (holding.folds or 1)
+        return Plan(splits, ids, divided_rows, left_out, holding.confidence)
+    if own_folds:
+        folds = [
+            Fold(*(np.flatnonzero(np.isin(divided.rows, part)) for part in one))
+            for one in own_folds
+        ]
+        folds = [fold for fold in folds if len(fold.train) and len(fold.held_out)]
+    elif times is not None:
+        is_late = orders.latest(times[divided.rows], units, holding.fraction)
+        folds = [Fold(np.flatnonzero(~is_late), np.flatnonzero(is_late))] * (holding.folds or 1)
+    else:
+        units = None if groups is None else np.unique(units, return_inverse=True)[1]
+        folds = split(strata(divided), units, holding.folds, holding.fraction, rng)
+    if own_folds or times is not None:
+        _check_sides(strata(divided), folds, holding.splitter)
+    splits = [
+        Split(divided.only(divided.rows[train]), divided.only(divided.rows[own], size), apart)
+        for train, own in folds
+    ]
     return Plan(splits, ids, divided_rows, left_out, holding.confidence)
 
 
@@ -109,6 +141,32 @@ def check_certifiable(objective: Objective, plan: Plan) -> None:
         blank = np.zeros((*y.shape[:axes], objective.num_labels))
         rows = read_held_out(y, blank, weights, objective.task, groups=plan.units_of(apart.rows))
         check_enough_rows(Problem(objective, rows), plan.confidence, plan.divided_rows)
+
+
+def _own_folds(
+    holding: Holding, given: Batches, validation: Batches | None, x: Any, ids: np.ndarray | None
+) -> list[Fold]:
+    if holding.splitter is None:
+        return []
+    if validation is not None:
+        raise ValueError(
+            f"`validation_data` is held out in place of any fold. Received: "
+            f"folds={holding.splitter!r:.200} beside it. Drop one of the two."
+        )
+    x = x if hasattr(x, "shape") else np.zeros((given.y.shape[0], 1))
+    return orders.folds_of(holding.splitter, x, given.y, ids)
+
+
+def _check_sides(strata: Any, folds: list[Fold], splitter: Any) -> None:
+    held_out = np.unique(np.concatenate([np.zeros(0, int), *(fold.held_out for fold in folds)]))
+    if not all(positives_in(strata[rows]) for rows in (held_out, *(fold.train for fold in folds))):
+        cause = f"folds={splitter!r:.200}" if splitter else "The rows' order of time"
+        raise ValueError(
+            f"{cause} leaves only one class to train on, or to tune the rule on. Pass another "
+            "`validation_fraction`; or if the order does not matter, "
+            "folds=StratifiedKFold(shuffle=True)."
+        )
+    check_tunable("y", strata[held_out])
 
 
 def _without_copies(

@@ -7,6 +7,7 @@ import numpy as np
 from keras import ops
 
 from keras_eum._base.backend import Tensor, dtype_of, is_array, to_numpy
+from keras_eum._base.frames import unwrapped
 from keras_eum._base.preprocessing import is_texts
 
 
@@ -55,7 +56,7 @@ def as_numeric_array(name: str, values: Any) -> np.ndarray:
 def check_no_gap(name: str, values: np.ndarray) -> None:
     if values.dtype.kind not in "Of":
         return
-    gaps = np.isnan(values) if values.dtype.kind == "f" else np.vectorize(_is_gap, "?")(values)
+    gaps = np.isnan(values) if values.dtype.kind == "f" else np.vectorize(is_gap, "?")(values)
     if gaps.any():
         raise ValueError(
             f"`{name}` has a gap: a missing value. Received: {values[gaps][0]} in row "
@@ -68,6 +69,8 @@ def as_array(name: str, values: Any) -> np.ndarray:
     """An array of any dtype. A column that holds lists of one length gives a matrix."""
     if _is_ragged(values):
         raise _unequal_rows(name, "a ragged tensor")
+    if not isinstance(values, Mapping) and isinstance(values := unwrapped(values), dict):
+        values = np.column_stack([one.astype(object) for one in values.values()])
     try:
         # As NumPy's own strings, each text would take the room of the longest.
         dtype = object if isinstance(values, list) and is_texts(values) else None
@@ -87,7 +90,7 @@ def read_groups(groups: Any, num_rows: int) -> np.ndarray:
         raise ValueError(
             f"`groups` has shape {ids.shape}, but there are {num_rows} rows. Pass one id for each."
         )
-    if (gaps := np.array([_is_gap(one) for one in ids.ravel().tolist()])).any():
+    if (gaps := np.array([is_gap(one) for one in ids.ravel().tolist()])).any():
         raise ValueError(
             f"`groups` has no id in row {gaps.argmax()}, but a missing value. Give each such row "
             "an id of its own."
@@ -96,7 +99,7 @@ def read_groups(groups: Any, num_rows: int) -> np.ndarray:
     return np.array([numbers.setdefault(one, len(numbers)) for one in ids.ravel().tolist()])
 
 
-def _is_gap(value: Any) -> bool:
+def is_gap(value: Any) -> bool:
     """pandas' `NA` is neither equal nor unequal to itself."""
     return value is None or type(value).__name__ == "NAType" or bool(value != value)
 

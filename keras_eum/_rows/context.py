@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_eum._base.assertions import require, require_rows
 from keras_eum._base.backend import Tensor, after, dtype_of, is_array, is_concrete, to_numpy
+from keras_eum._base.frames import columns_of, is_frame, is_pandas
 from keras_eum._base.ops import ops
 from keras_eum._rows import checks
 from keras_eum._rows.arrays import as_like
@@ -42,6 +43,8 @@ def picked(argument: str, given: Any, names: Sequence[str]) -> dict[str, Any]:
                 "`utilities.Weighted(utility, by=name)`."
             )
         return {}
+    if is_frame(given) and not is_pandas(given):
+        given = {name: one.to_numpy() for name, one in columns_of(given, argument).items()}
     keys = list(given.keys()) if isinstance(given, Mapping) or hasattr(given, "columns") else None
     if missing := [name for name in names if name not in (keys or ()) or given[name] is None]:
         received = f"a {type(given).__name__}" if keys is None else f"the keys {keys}"

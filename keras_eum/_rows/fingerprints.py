@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from keras_eum._base.backend import tf
+from keras_eum._base.frames import is_pandas, unwrapped
 from keras_eum._rows.arrays import as_array
 
 # A row's entries are dealt into this many parts, so that the cost does not grow with its width.
@@ -46,7 +47,11 @@ def joined(prints: Sequence[Prints]) -> Prints:
 
 
 def has_text_columns(table: Any) -> bool:
-    return hasattr(table, "columns") and any(dtype.kind not in "biuf" for dtype in table.dtypes)
+    return (
+        is_pandas(table)
+        and table.ndim == 2
+        and any(dtype.kind not in "biuf" for dtype in table.dtypes)
+    )
 
 
 def is_list_of_inputs(table: Any, num_rows: int) -> bool:
@@ -67,7 +72,7 @@ def _hashed(table: Any, num_rows: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _leaves(table: Any, num_rows: int) -> Iterator[Any]:
     """The arrays of a table, each with a row for each of its rows."""
-    if isinstance(table, Mapping):
+    if isinstance(table := unwrapped(table), Mapping):
         parts = [table[key] for key in sorted(table, key=str)]
     elif has_text_columns(table):
         parts = [table[key] for key in sorted(table.columns, key=str)]

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from keras_eum._base.frames import columns_at, is_frame, names_of
+
 _MOST_INPUTS = 100
 
 
@@ -37,8 +39,8 @@ def check_paired(**given: Any) -> None:
 
 def column_names(table: Any) -> Any:
     """For a DataFrame its names as text, and so for each in a dict or a tuple. Otherwise None."""
-    if hasattr(table, "iloc"):
-        return [str(name) for name in table.columns] if table.ndim == 2 else None
+    if is_frame(table):
+        return names_of(table)
     if isinstance(table, Mapping):
         parts = {str(key): column_names(part) for key, part in table.items()}
     elif _holds_tables(table):
@@ -48,14 +50,17 @@ def column_names(table: Any) -> Any:
     return {key: names for key, names in parts.items() if names} or None
 
 
-def in_column_order(name: str, table: Any, names: Any) -> Any:
-    """`table`, with the columns of each DataFrame as in `names`, which `column_names` gave."""
+def in_column_order(name: str, table: Any, names: Any, *, trusts_numbers: bool = False) -> Any:
+    """`table`, with the columns of each DataFrame as in `names`, which `column_names` gave.
+
+    With `trusts_numbers`, names 0, 1, 2 were those of the same table, and not of a fresh one.
+    """
     if isinstance(names, Mapping) and isinstance(table, Mapping):
         return {k: in_column_order(name, part, names.get(str(k))) for k, part in table.items()}
     if isinstance(names, Mapping) and isinstance(table, tuple | list):
         ordered = (in_column_order(name, p, names.get(str(i))) for i, p in enumerate(table))
         return type(table)(ordered)
-    own = column_names(table) if names and hasattr(table, "iloc") else None
+    own = column_names(table) if names and is_frame(table) else None
     places = {column: place for place, column in enumerate(own or ())}
     if own is None or own == list(names) or not places.keys() & set(names):
         return table
@@ -63,8 +68,8 @@ def in_column_order(name: str, table: Any, names: Any) -> Any:
     is_numbered = _are_numbered(own) or _are_numbered(names)
     if is_numbered and len(own) == len(names) and not is_complete:
         return table
-    if is_complete and not is_numbered:
-        return table.iloc[:, [places[column] for column in names]]
+    if is_complete and not (_are_numbered(own) if trusts_numbers else is_numbered):
+        return columns_at(table, [places[column] for column in names])
     if len(own) == len(names) and all(places.get(one, j) == j for j, one in enumerate(names)):
         return table
     raise ValueError(
@@ -82,7 +87,7 @@ def in_one_column_order(outputs: Any, y_true: Any, sample_weight: Any) -> tuple[
 def _holds_tables(parts: Any) -> bool:
     """A model has a few inputs. A longer list is a list of rows."""
     is_short = isinstance(parts, tuple | list) and len(parts) <= _MOST_INPUTS
-    return is_short and any(hasattr(part, "iloc") for part in parts)
+    return is_short and any(hasattr(part, "iloc") or is_frame(part) for part in parts)
 
 
 def _named_parts(name: str, parts: Any) -> list[tuple[str, Any]]:

@@ -3,7 +3,7 @@
 A vocabulary that a held-out row helped to choose would know that row better than any new one.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,38 +15,44 @@ from keras_eum._base.backend import on_host
 from keras_eum._fit.plans import Split
 from keras_eum._tables import encoding, frames
 from keras_eum._tables.scaling import fitted_scaling
+from keras_eum._tables.unusable import gaps_in
+from keras_eum._tables.vocabularies import coded_columns, fitted_columns, targets_of
 from keras_eum.data._lookup import lookup
 
 
 def fitted_encoders(
-    table: Any, kinds: frames.Kinds, splits: list[Split]
+    table: Any, kinds: frames.Kinds, splits: list[Split], unused: Sequence[Any] = ()
 ) -> list[encoding.Encoders]:
     """All give rows of one width, so that the networks can share a compiled step."""
-    numbers = [kind for kind, _ in kinds.values() if kind in ("number", "code")]
-    codes = [place for place, kind in enumerate(numbers) if kind == "code"]
     is_raw = isinstance(table, dict)
-    has_gaps = is_raw or bool(np.isnan(table.data if sparse.issparse(table) else table).any())
+    numbers = [name for name, kind in kinds.items() if kind.name in ("number", "code")]
+    codes = {place for place, name in enumerate(numbers) if kinds[name].name == "code"}
+    tables = table, splits[0].held_out.x
+    has_gaps = is_raw or any(np.isnan(t.data if sparse.issparse(t) else t).any() for t in tables)
+    complete = [name for name in kinds if not gaps_in(table[name]).any()] if is_raw else []
+    options: dict[str, Any] = {"fill_gaps": has_gaps, "exact": is_raw}
+    options["unused"] = list(map(numbers.index, unused)) if is_raw else unused
     found: list[encoding.Encoders] = []
     for train, *_ in splits:
-        rows = encoding.rows_of(table, train.rows)
-        before = [frames.fitted_columns(rows, kinds)] if is_raw else []
+        rows, targets = encoding.rows_of(table, train.rows), targets_of(train.y[train.rows])
+        before = [fitted_columns(rows, kinds, targets, complete)] if is_raw else []
         x = encoding.encoded(before, rows)
-        found.append([*before, fitted_scaling(x, codes=codes, fill_gaps=has_gaps, exact=is_raw)])
+        own = codes.union(coded_columns(x, len(numbers) if is_raw else x.shape[1], targets))
+        found.append([*before, fitted_scaling(x, codes=sorted(own), **options)])
     width = max(own[-1].width for own in found)
     return [[*own[:-1], own[-1].padded_to(width)] for own in found]
 
 
-def encoded_splits(
-    table: Any, encoders: list[encoding.Encoders], splits: list[Split]
-) -> Iterator[Split]:
-    """One encoding of the table is held at a time."""
-    find = None
-    for own, (train, held_out, apart) in zip(encoders, splits, strict=True):
-        if own or find is None:
-            with on_host():
-                find = lookup("X", encoding.encoded(own, table), train.y.shape[0])
-        train, held_out = replace(train, find=find), replace(held_out, find=find)
-        yield Split(train, held_out, apart and replace(apart, find=find))
+def encoded_splits(encoders: list[encoding.Encoders], splits: list[Split]) -> Iterator[Split]:
+    """One encoding of the tables is held at a time."""
+    finds: dict[int, Any] = {}
+    for own, split in zip(encoders, splits, strict=True):
+        finds = {} if own else finds
+        for one in filter(None, split):
+            if id(one.x) not in finds:
+                with on_host():
+                    finds[id(one.x)] = lookup("X", encoding.encoded(own, one.x), one.y.shape[0])
+        yield Split._make(one and replace(one, find=finds[id(one.x)]) for one in split)
 
 
 def own_network(model: Callable[[int, int], keras.Model], width: int, columns: int) -> keras.Model:

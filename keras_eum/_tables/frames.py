@@ -1,229 +1,293 @@
-"""What each column of a pandas DataFrame is, and its values as the `Columns` layer takes them."""
+"""What each column of a table is, and its values as the `Columns` layer takes them."""
 
 import numbers
-from collections import Counter
-from typing import Any
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import date, datetime, time, timedelta
+from functools import cached_property
+from typing import Any, NamedTuple
 
+import narwhals.stable.v2 as nw
 import numpy as np
 
-from keras_eum._base.backend import tf
-from keras_eum._base.warn import warn
-from keras_eum._rows.fingerprints import has_text_columns
-from keras_eum._tables.layers.columns import ISO_DATE, Columns, day_numbers, plain, spaced
+from keras_eum._base.frames import as_floats, columns_of, holds_numbers, is_frame, names_of
+from keras_eum._fit.orders import are_in_order
+from keras_eum._rows.arrays import is_gap
+from keras_eum._tables import spellings, zones
+from keras_eum._tables.spellings import Unclear
 
-# For each column: "number", "code", "date" or "text"; and a date's time zone.
-Kinds = dict[str, tuple[str, Any]]
-
-_GAPS = ("", "?", "-", "na", "n/a", "nan", "nat", "none", "null", "missing", "unknown")
-_NUMBER_OR_DATE = r"[-+$€£]?[\d,.]+%?|\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([T ].*)?"
-_OFFSET = r".*:\d\d(\.\d+)? ?(Z|[-+]\d\d:?\d\d)"
-_NUMBERS = ("boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty")
-_DURATIONS, _DATES = ("timedelta64", "timedelta"), ("datetime64", "datetime", "date", "period")
 _WORDY = ("Interval", "time", "UUID")
-_FEWEST_ROWS_OF_A_VALUE, _MOST_FLAGS = 3, 2000
+_EXACT_DIGITS = 15  # in a float64
+# With this share of numbers or dates among its values, a column's others are mistakes.
+_MOSTLY, _FEWEST_VALUES = 0.9, 10
+
+
+class Kind(NamedTuple):
+    """Release 0.2.0 stored the first two."""
+
+    name: str  # "number", "code", "date" or "text"
+    zone: Any = None
+    is_strict: bool = False
+    decimal_mark: str | None = None  # these two as the training text had them
+    day_is_first: bool | None = None
+
+
+Kinds = dict[str, Kind]
+
+
+def kinds_from(stored: dict[str, Any] | None) -> Kinds:
+    return {name: Kind(*kind) for name, kind in (stored or {}).items()}
 
 
 def kinds_of(frame: Any) -> Kinds:
-    """Empty for a frame of plain numbers."""
-    if not has_text_columns(frame):
-        return {}
-    kinds = {name: _kind(name, column) for name, column in _columns(frame).items()}
+    kinds = {}
+    for name, series in columns_of(frame).items():
+        with _named(name):
+            kinds[name] = _Column(series).kind()._replace(is_strict=True)
     # In an otherwise numeric table, text such as "02134" is one of the `features`.
-    zero_led = (
-        "code" if all(kind in ("number", "code", "digits") for kind in kinds.values()) else "text"
+    is_numeric = all(one.name in ("number", "code", "digits") for one in kinds.values())
+    digits = Kind("code" if is_numeric else "text", is_strict=True)
+    return {name: digits if one.name == "digits" else one for name, one in kinds.items()}
+
+
+def needs_names(kinds: Kinds) -> bool:
+    """Whether new rows cannot be read as one matrix, without these."""
+    return any(one.name in ("date", "text") or one.decimal_mark == "," for one in kinds.values())
+
+
+def as_numeric(frame: Any) -> np.ndarray:
+    return np.column_stack(
+        list(read(frame, dict.fromkeys(names_of(frame), Kind("number"))).values())
     )
-    return {
-        name: (zero_led if kind == "digits" else kind, getattr(column.dtype, "tz", None))
-        for (name, kind), column in zip(kinds.items(), _columns(frame).values(), strict=True)
-    }
-
-
-def as_numeric(frame: Any) -> Any:
-    """The same frame, with numbers in place of any text and categories."""
-    if not has_text_columns(frame):
-        return frame
-    frame = frame.copy()
-    for place, (name, column) in enumerate(frame.items()):
-        frame.isetitem(place, _numbers(name, column))
-    return frame
 
 
 def read(frame: Any, kinds: Kinds) -> dict[str, np.ndarray]:
     """Float64 numbers with NaN for a gap, and text, also for dates, with "" for a gap."""
-    columns = _columns(frame) if hasattr(frame, "iloc") else {}
+    columns: Any = (
+        frame if isinstance(frame, dict) else columns_of(frame) if is_frame(frame) else {}
+    )
     if lacking := [name for name in kinds if name not in columns]:
+        others = [name for name in columns if name not in kinds]
         raise ValueError(
             f"`X` must be a DataFrame with the columns of `fit`. Received: a "
-            f"{type(frame).__name__} without {lacking[:10]}. Add them, with gaps if need be."
+            f"{type(frame).__name__} without {lacking[:10]}, and with {others[:10]}. Rename "
+            "those that differ in case or spaces, and add the others."
         )
-    if not len(frame):
+    if not columns or not len(next(iter(columns.values()))):
         raise ValueError("`X` has no rows. Pass at least one.")
-    readers = {"number": _numbers, "code": _numbers, "text": _text}
-    return {
-        name: _dates(name, columns[name], zone)
-        if kind == "date"
-        else readers[kind](name, columns[name])
-        for name, (kind, zone) in kinds.items()
-    }
+    table = {}
+    for name, kind in kinds.items():
+        with _named(name):
+            column = _Column(columns[name])
+            table[name] = {"date": column.dates, "text": column.text}.get(
+                kind.name, column.numbers
+            )(kind)
+    return table
 
 
-def fitted_columns(table: dict[str, np.ndarray], kinds: Kinds) -> Columns:
-    def named(*wanted: str) -> list[str]:
-        return [name for name, (kind, _) in kinds.items() if kind in wanted]
-
-    days = {name: day_numbers(name, table[name])[0].numpy() for name in named("date")}
-    counts, words = {}, {}
-    for name in named("text"):
-        counts[name] = Counter(map(bytes.decode, plain(table[name]).numpy()))
-        given = {value: rows for value, rows in counts[name].items() if value}
-        rare = [value for value, rows in given.items() if rows < _FEWEST_ROWS_OF_A_VALUE]
-        if sum(map(given.__getitem__, rare)) > sum(given.values()) / 2:
-            if sum(" " in value for value in rare) > len(rare) / 2:
-                words[name] = _word_counts(counts.pop(name))
-            else:
-                warn(
-                    f"Column {name!r} of `X` is text whose values are mostly too rare to learn "
-                    f"from, such as {rare[0]!r}. Drop it if it holds ids; convert numbers with "
-                    "pandas.to_numeric, and dates with pandas.to_datetime."
-                )
-    layer = Columns(
-        numbers=named("number", "code"),
-        dates=[(name, np.nanmin(one), np.nanmax(one)) for name, one in days.items()],
-        categories=commonest(counts),
-        words=commonest(words),
-    )
-    if not layer.width:
-        raise ValueError(f"No column of `X` has a value that recurs: {list(kinds)}. Add others.")
-    return layer
+def times_in_order(table: Any, kinds: Kinds) -> np.ndarray | None:
+    """Those of a date column that the rows are sorted by."""
+    for name in (name for name, kind in kinds.items() if kind.name == "date"):
+        times = (table[name].astype("M8[m]") - np.datetime64(0, "m")) / np.timedelta64(1, "m")
+        if are_in_order(times):
+            return times
+    return None
 
 
-def commonest(counts: dict[Any, Counter[Any]]) -> list[tuple[Any, list[Any]]]:
-    """For each column, its values among the commonest of all columns."""
-    pairs = Counter({(key, v): n for key, own in counts.items() for v, n in own.items()})
-    kept: dict[Any, list[Any]] = {}
-    for (key, value), rows in pairs.most_common(_MOST_FLAGS):
-        if rows >= _FEWEST_ROWS_OF_A_VALUE:
-            kept.setdefault(key, []).append(value)
-    return list(kept.items())
+def holds_text(frame: Any, name: str) -> bool:
+    column = _Column(frame[name] if isinstance(frame, dict) else columns_of(frame)[name])
+    return not column.is_numeric and any(isinstance(one, str) for one in column.distinct)
 
 
-def _word_counts(texts: Counter[str]) -> Counter[str]:
-    rows = spaced(tf.constant(list(texts))).numpy()
-    return Counter(word for row in rows for word in dict.fromkeys(row.decode().split()))
+class _Column:
+    """Unless it holds plain numbers, each distinct value is read once."""
 
+    def __init__(self, values: nw.Series | np.ndarray) -> None:
+        self._values = values = np.ravel(values) if isinstance(values, np.ndarray) else values
+        if isinstance(values, np.ndarray):
+            self.is_numeric, self._is_category = values.dtype.kind in "biuf", False
+        else:
+            self.is_numeric = holds_numbers(values)
+            self._is_category = values.dtype in (nw.Categorical, nw.Enum)
 
-def _columns(frame: Any) -> dict[str, Any]:
-    names = Counter(map(str, frame.columns))
-    if twice := [name for name, count in names.items() if count > 1]:
-        raise ValueError(f"`X` has several columns called {twice[0]!r}. Rename them.")
-    return {str(name): column for name, column in frame.items()}
+    def kind(self) -> Kind:
+        if self.is_numeric:
+            is_long = (abs(self._floats()) > 2**53).any() and isinstance(self.distinct[0] or 0, int)
+            return Kind("text" if is_long and self._recurs() else "number")
+        typed = [one for one in self.distinct if not (one is None or isinstance(one, str))]
+        if any(isinstance(one, datetime) for one in typed) or self._mostly(spellings.is_date):
+            return self._date_kind()
+        if any(type(one).__name__ in _WORDY for one in typed):
+            return Kind("text")
+        mark = spellings.decimal_mark(self._texts)
+        if not self._mostly(lambda text: spellings.number(text, mark) is not None, typed):
+            return Kind("text")
+        whole = [str(one) for one in typed if isinstance(one, int)]
+        whole += [text for text in self._texts if text.isascii() and text.isdigit()]
+        is_long = any(len(one) > _EXACT_DIGITS for one in whole) and self._recurs()
+        is_padded = any(re.match(r"0\d", one) for one in whole)
+        if is_long or (is_padded and len({one.lstrip("0") for one in whole}) < len(set(whole))):
+            return Kind("text")
+        if is_padded or (self._is_category and self._texts):
+            return Kind("digits")
+        has_marks = any("," in text or "." in text for text in self._texts)
+        return Kind(
+            "code" if self._is_category else "number", decimal_mark=mark if has_marks else None
+        )
 
-
-def _inferred(column: Any) -> str:
-    import pandas as pd
-
-    values = column.dropna()
-    values = values.astype(object) if column.dtype.name == "category" else values
-    return pd.api.types.infer_dtype(values) if len(values) else "empty"
-
-
-def _kind(name: str, column: Any) -> str:
-    inferred, is_category = _inferred(column), column.dtype.name == "category"
-    if inferred in (*_NUMBERS, *_DURATIONS):
-        return "code" if is_category else "number"
-    if inferred in _DATES:
-        return "date"
-    values = _given(name, column.drop_duplicates()).dropna()
-    if len(values) and values.str.fullmatch(ISO_DATE).all():
-        return "date"
-    if _parsed(values).isna().any():
-        if (
-            not is_category
-            and len(values) > 10
-            and values.str.fullmatch(_NUMBER_OR_DATE).mean() > 0.9
-        ):
-            odd = values[_parsed(values).isna() & ~values.str.fullmatch(ISO_DATE)]
-            example = (odd if len(odd) else values).iloc[0]
-            warn(
-                f"Column {name!r} of `X` looks like numbers or dates, but holds {example!r}, "
-                "so its values are taken as unordered categories. Convert it with "
-                "pandas.to_numeric or pandas.to_datetime, or give it the dtype 'category'."
-            )
-        return "text"
-    return "digits" if values.str.match(r"0\d").any() or is_category else "number"
-
-
-def _parsed(text: Any) -> Any:
-    import pandas as pd
-
-    return pd.to_numeric(text, errors="coerce")
-
-
-def _given(name: str, column: Any) -> Any:
-    """The column as trimmed text, with NaN for the usual ways to write a gap."""
-    import pandas as pd
-
-    text = pd.Series(_text(name, column), dtype=object).str.strip()
-    return text.mask(text.str.lower().isin(_GAPS))
-
-
-def _text(name: str, column: Any) -> np.ndarray:
-    values = np.where(column.isna(), "", column.astype(object))
-    if _inferred(column) in ("string", "empty"):
+    def numbers(self, kind: Kind) -> np.ndarray:
+        if self.is_numeric:
+            values = self._floats()
+        else:
+            mark = self._mark(kind.decimal_mark)
+            values = self._each(lambda one: _number(one, mark), np.nan, "float64")
+        if np.isinf(values).any():
+            raise Unclear(values[np.isinf(values)][0].item(), "finite numbers")
         return values
-    return np.array([_word(name, value) for value in values], dtype=object)
+
+    def text(self, kind: Kind) -> np.ndarray:
+        def word(value: Any) -> str:
+            if isinstance(value, str):
+                return unicodedata.normalize("NFC", value) if kind.is_strict else value
+            if (
+                isinstance(value, float) and value.is_integer()
+            ):  # pandas makes 7.0 of 7 beside a gap
+                return str(int(value))
+            return str(value)
+
+        return self._each(word, "", object)
+
+    def dates(self, kind: Kind) -> np.ndarray:
+        """On the clocks of the kind's zone."""
+        own = spellings.day_is_first(self._texts)
+        order = own if kind.day_is_first is None else kind.day_is_first
+        clock = kind.zone and zones.named(kind.zone)
+
+        def written(value: Any) -> str:
+            if (found := _moment(value, order)) is None:
+                return ""
+            if found.tzinfo and clock is None and kind.is_strict:
+                raise Unclear(
+                    value, "dates without a time zone, as its others are, or were in `fit`"
+                )
+            if found.tzinfo and clock and 1 < found.year < 9999:  # which are markers, and overflow
+                found = found.astimezone(clock)
+            return found.replace(tzinfo=None).isoformat(timespec="minutes")
+
+        return self._each(written, "", object)
+
+    @cached_property
+    def distinct(self) -> list[Any]:
+        """Text, numbers, durations and moments, with None for a gap."""
+        return list(map(_basic, self._factors[0]))
+
+    @cached_property
+    def _factors(self) -> tuple[list[Any], np.ndarray]:
+        values: Any = self._values
+        if isinstance(values, np.ndarray):
+            is_time = values.dtype.kind in "Mm"
+            values = (values.astype(f"{values.dtype.kind}8[us]") if is_time else values).tolist()
+        else:
+            values = values.to_list()
+        numbered: dict[Any, int] = {}
+        try:
+            places = [numbered.setdefault(one, len(numbered)) for one in values]
+        except TypeError:
+            raise _unusable(next(one for one in values if not one.__hash__)) from None
+        return list(numbered), np.array(places, int)
+
+    @cached_property
+    def _texts(self) -> list[str]:
+        tidied = (spellings.tidy(one) for one in self.distinct if isinstance(one, str))
+        return [text for text in tidied if not spellings.is_gap(text)]
+
+    def _floats(self) -> np.ndarray:
+        values = self._values
+        return values.astype("float64") if isinstance(values, np.ndarray) else as_floats(values)
+
+    def _each(self, read: Any, gap: Any, dtype: Any) -> np.ndarray:
+        found = [gap if one is None else read(one) for one in self.distinct]
+        return np.array(found, dtype)[self._factors[1]]
+
+    def _recurs(self) -> bool:
+        return 2 * len(self._factors[0]) < len(self._values)
+
+    def _mostly(self, fits: Any, others: Any = ()) -> bool:
+        """Whether the texts fit, or so many that the rest must be refused. `others` do."""
+        count, misfits = len(self._texts) + len(others), 0
+        most = 0 if self._is_category or count <= _FEWEST_VALUES else (1 - _MOSTLY) * count
+        for text in self._texts:
+            if (misfits := misfits + (not fits(text))) > most:
+                return False
+        return bool(count) or fits is not spellings.is_date
+
+    def _mark(self, trained: str | None) -> str:
+        """New rows may be written in the other way, if they leave no doubt."""
+        if trained and all(spellings.number(text, trained) is not None for text in self._texts):
+            return trained
+        return spellings.decimal_mark(self._texts)
+
+    def _date_kind(self) -> Kind:
+        order = spellings.day_is_first(self._texts)
+        moments = [found for one in self.distinct if (found := _moment(one, order))]
+        zoned = [one for one in moments if one.tzinfo]
+        is_zoned = 2 * len(zoned) > len(moments)
+        return Kind("date", zones.name_of(zoned) if is_zoned else None, day_is_first=order)
 
 
-def _word(name: str, value: Any) -> str:
+def _basic(value: Any) -> Any:
+    value = value.item() if isinstance(value, np.number | np.bool_ | np.str_) else value
+    if isinstance(value, str):
+        return value
     if isinstance(value, bytes):
         return value.decode(errors="replace")
-    if isinstance(value, float) and value.is_integer():  # pandas makes 7.0 of 7 beside a gap
-        return str(int(value))
-    if isinstance(value, complex) or not (
-        isinstance(value, str | np.bool_ | numbers.Number) or type(value).__name__ in _WORDY
-    ):
-        raise _unusable(name, "numbers, text, categories, booleans or dates", value)
-    return str(value)
+    if isinstance(value, tuple | complex):
+        raise _unusable(value)
+    if is_gap(value):
+        return None
+    if isinstance(value, numbers.Number | timedelta | datetime) or type(value).__name__ in _WORDY:
+        return value
+    if isinstance(value, date):
+        return datetime.combine(value, time())
+    if isinstance(value, np.datetime64):
+        return value.astype("M8[us]").item()
+    if type(value).__name__ == "Period":
+        return value.start_time
+    raise _unusable(value)
 
 
-def _numbers(name: str, column: Any) -> np.ndarray:
-    import pandas as pd
-
-    inferred = _inferred(column)
-    if inferred in _DURATIONS:
-        column = pd.to_timedelta(column).dt.total_seconds()
-    elif inferred not in _NUMBERS:
-        text = _given(name, column)
-        column = _parsed(text)
-        if (wrong := text[column.isna() & text.notna()]).size:
-            raise _unusable(name, "numbers", wrong.iloc[0])
-    elif column.dtype.kind not in "biuf":
-        column = column.astype(object).where(column.notna(), np.nan)
-    values = column.to_numpy("float64", na_value=np.nan)
-    if np.isinf(values).any():
-        raise _unusable(name, "finite numbers", values[np.isinf(values)][0].item())
-    return values
+def _number(value: Any, mark: str) -> float:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, numbers.Number):
+        return float(value)  # type: ignore[arg-type]
+    if isinstance(value, str) and spellings.is_gap(text := spellings.tidy(value)):
+        return np.nan
+    if not isinstance(value, str) or (found := spellings.number(text, mark)) is None:
+        raise Unclear(value, "numbers")
+    return found
 
 
-def _dates(name: str, column: Any, zone: Any) -> np.ndarray:
-    """The time on the clocks of `zone`, or as it is written."""
-    import pandas as pd
-
-    inferred = _inferred(column)
-    if inferred in _DATES:
-        column = column.dt.start_time if inferred == "period" else column
-        column = column.astype(str).where(column.notna())
-    text = _given(name, column).fillna("")
-    if (wrong := text[~text.str.fullmatch(f"({ISO_DATE})?")]).size:
-        raise _unusable(name, "dates, or text such as '2024-03-31'", wrong.iloc[0])
-    if zone is not None and (zoned := text.str.fullmatch(_OFFSET)).any():
-        moments = pd.to_datetime(text[zoned], utc=True, format="ISO8601")
-        text[zoned] = moments.dt.tz_convert(zone).astype(str)
-    return text.to_numpy(object)
+def _moment(value: Any, day_first: bool | None) -> datetime | None:
+    if value is None or isinstance(value, datetime):
+        return value
+    text = spellings.tidy(str(value))
+    return None if spellings.is_gap(text) else spellings.moment(text, day_first)
 
 
-def _unusable(name: str, wanted: str, value: Any) -> ValueError:
-    return ValueError(
-        f"Column {name!r} of `X` must hold {wanted}. Received: {value!r:.80}. Convert the "
-        "column, or drop it."
-    )
+def _unusable(value: Any) -> Unclear:
+    return Unclear(value, "numbers, text, categories, booleans or dates")
+
+
+@contextmanager
+def _named(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Unclear as error:
+        value, wanted = error.args
+        raise ValueError(
+            f"Column {name!r} of `X` must hold {wanted}. Received: {value!r:.80}. Mend that row, "
+            "or convert or drop the column. If its values are names, make it categorical."
+        ) from None

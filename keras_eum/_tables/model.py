@@ -9,11 +9,14 @@ from keras import ops
 from scipy import sparse
 
 from keras_eum._base.backend import to_numpy
+from keras_eum._base.frames import is_frame
 from keras_eum._fit.networks import chained
 from keras_eum._rows.arrays import as_numeric_array
-from keras_eum._rows.pairing import in_column_order
+from keras_eum._rows.pairing import column_names, in_column_order
 from keras_eum._tables import encoding, frames
+from keras_eum._tables.layers.columns import EMPTY, FEWEST_EMPTY_ROWS, Columns
 from keras_eum._tables.layers.standardize import Standardize
+from keras_eum._tables.unusable import columns_in, gaps_in
 from keras_eum.layers._chain import Chain
 
 
@@ -49,31 +52,68 @@ class TableModel(Chain):
     def _is_read_here(self, x: Any) -> bool:
         parts = list(x.values()) if isinstance(x, dict) else [x]
         on_host = all(
-            isinstance(part, np.ndarray) or hasattr(part, "iloc") or sparse.issparse(part)
+            isinstance(part, np.ndarray)
+            or hasattr(part, "iloc")
+            or is_frame(part)
+            or sparse.issparse(part)
             for part in parts
         )
         is_delicate = any(one.dtype == "float64" for one in self.inputs)
-        return on_host and (is_delicate or hasattr(x, "columns"))
+        return on_host and (is_delicate or is_frame(x))
+
+    def table_of(self, x: Any, stored: Any = None) -> Any:
+        """As the network takes them. An old pickle's own kinds may have a zone without a name."""
+        table: Any
+        if kinds := frames.kinds_from(stored or json.loads(self.column_kinds)):
+            x = {k: np.asarray(v) for k, v in x.items()} if isinstance(x, dict) else x
+            table = frames.read(x, kinds)
+            self._check_columns(x, table)
+            return table
+        x = next(iter(x.values())) if isinstance(x, dict) else x
+        x = in_column_order("x", x, self.columns, trusts_numbers=True)
+        numbers = frames.as_numeric(x) if is_frame(x) else x
+        table = x.tocsr() if sparse.issparse(x) else as_numeric_array("x", numbers)
+        self.check_gaps(table, x)
+        return table
+
+    def check_gaps(self, table: Any, given: Any) -> None:
+        """Of a matrix."""
+        if not self.fills_gaps:
+            return check_complete(table, given, "`fit` saw no gap")
+        seen = {
+            j for one in self.layers[0].layers if isinstance(one, Standardize) for j in one.gaps
+        }
+        names = column_names(given) or range(table.shape[1])
+        _check_not_empty({names[j]: one for j, one in columns_in(table).items() if j not in seen})
+
+    def _check_columns(self, x: Any, table: dict[str, np.ndarray]) -> None:
+        settings = next(
+            one for one in self.layers[0].layers if isinstance(one, Columns)
+        ).get_config()
+        _check_not_empty({name: table[name] for name in settings["complete"]})
+        for name, known in settings["categories"] if settings["zones"] is not None else ():
+            given = set(table[name]) - {""}
+            is_named = not any(one.isdigit() for one in known) or any(
+                len(one) > 15 for one in known
+            )
+            is_unknown = given and is_named and not {one.lower() for one in given} & set(known)
+            if is_unknown and not frames.holds_text(x, name):
+                raise ValueError(
+                    f"Column {name!r} of `X` must hold text as in `fit`, such as {known[0]!r}. "
+                    f"Received: {min(given)}, which is no text. Read that column as text."
+                )
 
     def _decisions(self, x: Any) -> np.ndarray:
-        kinds = json.loads(self.column_kinds)
-        if kinds and isinstance(x, dict):
-            import pandas as pd
+        return to_numpy(self.layers[2](self.probabilities(self.table_of(x))))
 
-            x = pd.DataFrame({name: np.ravel(column) for name, column in x.items()})
-        if kinds:
-            table: Any = frames.read(x, kinds)
-        else:
-            x = next(iter(x.values())) if isinstance(x, dict) else x
-            x = in_column_order("x", x, self.columns)
-            x = frames.as_numeric(x) if hasattr(x, "columns") else x
-            table = x.tocsr() if sparse.issparse(x) else as_numeric_array("x", x)
-            if not self.fills_gaps:
-                check_complete(table, x, "`fit` saw no gap")
-        return to_numpy(self.layers[2](self.probabilities(table)))
+
+def _check_not_empty(columns: dict[Any, np.ndarray]) -> None:
+    for name, values in columns.items():
+        if len(values) >= FEWEST_EMPTY_ROWS and gaps_in(values).all():
+            raise ValueError(f"Column {name!r} of `X` {EMPTY}")
 
 
 def check_complete(table: Any, given: Any, cause: str) -> None:
     if len(found := np.flatnonzero(np.isnan(table.sum(axis=0)))):
-        name = given.columns[found[0]] if hasattr(given, "columns") else int(found[0])
+        name = (column_names(given) or range(table.shape[1]))[found[0]]
         raise ValueError(f"Column {name!r} of `X` holds NaN, but {cause}. Fill it in first.")

@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from keras_eum._base.backend import Tensor, tf
+from keras_eum._base.frames import unwrapped
 from keras_eum._base.warn import warn
 from keras_eum._rows.arrays import as_array
 from keras_eum._rows.fingerprints import has_text_columns, is_list_of_inputs
@@ -23,7 +24,7 @@ _SAMPLED_ROWS = 4096
 
 def lookup(name: str, table: Any, num_rows: int) -> Lookup:
     """A graph function from row numbers to those rows, in the structure of `table`."""
-    if has_text_columns(table):
+    if has_text_columns(table := unwrapped(table)):
         if len(set(columns := list(table.columns))) < len(columns):
             raise ValueError(f"`{name}` has columns of one name: {columns}. Rename them.")
         table = {column: table[column] for column in columns}

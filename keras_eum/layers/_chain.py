@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from keras_eum._base import keras_private
+from keras_eum._base.frames import unwrapped
 from keras_eum._base.preprocessing import (
     lone_texts,
     preprocessed,
@@ -45,7 +46,7 @@ class Chain(ReadsInputs, keras.Sequential):
 
     def read(self, x: Any) -> Any:
         x = in_column_order("x", x, self.columns)
-        return super().read(lone_texts(x) if self.preprocesses else x)
+        return super().read(unwrapped(lone_texts(x) if self.preprocesses else x))
 
     def add(self, layer: Any, rebuild: bool = True) -> None:
         super().add(layer, rebuild)

@@ -11,6 +11,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
 from sklearn.utils.validation import (
+    check_array,
     check_consistent_length,
     check_is_fitted,
     column_or_1d,
@@ -20,19 +21,22 @@ from sklearn.utils.validation import (
 from keras_eum import _stored, utilities
 from keras_eum._base import arguments
 from keras_eum._base.backend import to_numpy
+from keras_eum._base.frames import is_frame
 from keras_eum._base.keras_private import seeded_layers
+from keras_eum._base.warn import warn
 from keras_eum._fit import networks, plans
-from keras_eum._fit.batches import given_rows
+from keras_eum._fit.batches import Batches, given_rows
 from keras_eum._fit.finishing import finished
 from keras_eum._fit.members import averaged, new_members
 from keras_eum._fit.recipe import Recipe
+from keras_eum._fit.sources import Source
 from keras_eum._fit.training import Run, Trained, train_all
 from keras_eum._goal.examples import objective_for
 from keras_eum._goal.objective import Objective
 from keras_eum._rows.arrays import dense
 from keras_eum._rows.pairing import check_paired, column_names, in_column_order
 from keras_eum._rows.tasks import Task
-from keras_eum._tables import default_network, encoding, fold_encoders, frames
+from keras_eum._tables import default_network, encoding, fold_encoders, frames, unusable
 from keras_eum._tables.model import TableModel, check_complete
 from keras_eum.data._batches import counted_rows
 from keras_eum.layers._gap_check import GapCheck
@@ -76,7 +80,8 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         validation_fraction: The share of the rows that a network is blind to.
         random_state: Makes the fit repeatable.
         verbose: 1 shows a line for each network, and 2 for each epoch.
-        folds: The number of networks, as in `keras_eum.fit`.
+        folds: The number of networks, or a scikit-learn splitter, as in `keras_eum.fit`. Without a
+            splitter, a table that is sorted by a date has its latest rows held out.
         confidence: The bounds of a `Constrained` utility hold on new rows with this probability.
             `"auto"` is 0.95 for a goal with bounds, as in `keras_eum.fit`.
         find_copies: Copies of a row count once, as in `keras_eum.fit`.
@@ -107,7 +112,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         validation_fraction: float = 0.2,
         random_state: Any = None,
         verbose: int = 0,
-        folds: int | str = "auto",
+        folds: Any = "auto",
         confidence: float | str | None = "auto",
         find_copies: bool = True,
     ) -> None:
@@ -129,14 +134,22 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         self.confidence = confidence
         self.find_copies = find_copies
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        groups: Any = None,
+        validation_data: Any = None,
+    ) -> Self:
         """Trains, calibrates and tunes the rule. A failure keeps the last fit.
 
         `groups` has an id for each row, such as its customer's. No group is split between folds.
+        `validation_data` is `(X, y)` or `(X, y, sample_weight)`, to hold out in place of any fold.
         """
         before = dict(vars(self))
         try:
-            self._fit(X, y, sample_weight, groups)
+            self._fit(X, y, sample_weight, groups, validation_data)
         except BaseException:
             self.__dict__ = before
             raise
@@ -193,24 +206,20 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
     def _probabilities(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         if self._kinds is not None:
-            table = frames.read(X, self._kinds)
-        else:
-            X, dtype = in_column_order("x", X, self.model_.columns), self.model_.inputs[0].dtype
-            table = self._numbers(X, dtype, gaps=self.model_.fills_gaps, reset=False)
+            return self.model_.probabilities(self.model_.table_of(X, self._kinds))
+        X = in_column_order("X", X, self.model_.columns, trusts_numbers=True)
+        table = self._numbers(X, self.model_.inputs[0].dtype, reset=False)
+        self.model_.check_gaps(table, X)
         return self.model_.probabilities(table)
 
-    def _numbers(self, X: Any, dtype: Any, *, gaps: bool, reset: bool) -> Any:
-        X = frames.as_numeric(X) if _is_frame(X) else X
-        x = validate_data(
-            self, X, accept_sparse="csr", dtype=dtype, ensure_all_finite="allow-nan", reset=reset
-        )
-        if not gaps:
-            check_complete(
-                x, X, "`model` gets numbers as they are" if reset else "`fit` saw no gap"
-            )
-        return x
+    def _numbers(self, X: Any, dtype: Any, *, reset: bool) -> Any:
+        options = {"accept_sparse": "csr", "dtype": dtype, "ensure_all_finite": "allow-nan"}
+        if not is_frame(X):
+            return validate_data(self, X, reset=reset, **options)
+        validate_data(self, X, reset=reset, skip_check_array=True)
+        return check_array(frames.as_numeric(X), **options)
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> None:
+    def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any, later: Any) -> None:
         arguments.integer("hidden_units", self.hidden_units, least=1, most=arguments.MOST_UNITS)
         if self.model is not None:
             networks.check_builder("model", self.model, " (n_features, n_outputs)")
@@ -231,10 +240,16 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         rng = np.random.default_rng(seed)
         # Until there are encoders, a batch holds its rows' numbers.
         given = given_rows("X", np.arange(len(y)), y, sample_weight, recipe.rows_in_batch)
-        plan = plans.make_plan(replace(given, x=table), None, groups, objective, holding, rng)
+        validation = None if later is None else self._validation(X, later, recipe.rows_in_batch)
+        given, times = replace(given, x=table), frames.times_in_order(table, kinds)
+        plan = plans.make_plan(given, validation, groups, objective, holding, rng, times=times, x=X)
         plans.check_certifiable(objective, plan)
+        unused = self._unused(table, y, column_names(X))
         with seeded_layers(seed):
-            network, trained = self._train(table, kinds, plan.splits, objective, recipe, rng)
+            each: list[encoding.Encoders] = [[] for _ in plan.splits]
+            if self.model is None or self._kinds:
+                each = fold_encoders.fitted_encoders(table, kinds, plan.splits, unused)
+            network, trained = self._train(table, each, plan.splits, objective, recipe, rng)
         done = finished(objective, plan, trained)
         layers = network, done.calibration, done.rule
         self.model_ = TableModel.of(layers, column_names(X), self._kinds)
@@ -243,16 +258,13 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
     def _train(
         self,
         table: Any,
-        kinds: frames.Kinds,
+        each: list[encoding.Encoders],
         splits: list[plans.Split],
         objective: Objective,
         recipe: Recipe,
         rng: np.random.Generator,
     ) -> tuple[keras.Model, list[Trained]]:
         """The network from the raw rows, and what each member gave."""
-        each: list[encoding.Encoders] = [[] for _ in splits]
-        if self.model is None or self._kinds:
-            each = fold_encoders.fitted_encoders(table, kinds, splits)
         trains, columns = [split.train for split in splits], objective.num_labels
         some = encoding.rows_of(table, trains[0].rows[: networks.PROBED_ROWS])
         probe = dense(encoding.encoded(each[0], some)).astype("float32")
@@ -265,7 +277,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         logits = self.model is None or self.from_logits
         if logits is None:
             logits = networks.gives_logits(first, first(probe, training=False))
-        encoded = fold_encoders.encoded_splits(table, each, splits)
+        encoded = fold_encoders.encoded_splits(each, splits)
         trained = train_all(members, encoded, Run(objective, logits, recipe), rng)
         inputs = [keras.Input(probe.shape[1:]) for _ in members]
         mean = averaged(members, inputs, objective.task, logits)
@@ -281,13 +293,48 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
 
     def _table(self, X: Any) -> tuple[Any, frames.Kinds]:
         """The rows as `model_` takes them, and what their columns are."""
-        kinds = frames.kinds_of(X) if _is_frame(X) else {}
-        is_numeric = all(kind in ("number", "code") for kind, _ in kinds.values())
-        self._kinds = None if is_numeric else kinds
-        if is_numeric:
-            return self._numbers(X, _FLOATS, gaps=self.model is None, reset=True), kinds
-        validate_data(self, X, skip_check_array=True)
-        return frames.read(X, kinds), kinds
+        kinds = frames.kinds_of(X) if is_frame(X) else {}
+        self._kinds = kinds if frames.needs_names(kinds) else None
+        if self._kinds:
+            validate_data(self, X, skip_check_array=True)
+            return frames.read(X, kinds), kinds
+        table = self._numbers(X, _FLOATS, reset=True)
+        if self.model is not None:
+            check_complete(table, X, "`model` gets numbers as they are")
+        return table, kinds
+
+    def _validation(self, X: Any, data: Any, size: int) -> Batches:
+        given = Source("X", X).beside(data)
+        check_paired(X=given.x, y=given.y, sample_weight=given.weights)
+        _scoring.check_labels(given.name, given.y)
+        y = dense(in_column_order(given.name, given.y, self._label_names))
+        if self._kinds:
+            table = frames.read(given.x, self._kinds)
+        else:
+            table = self._numbers(given.x, _FLOATS, reset=False)
+        if self.model is not None and not self._kinds:
+            check_complete(table, given.x, "`model` gets numbers as they are")
+        check_consistent_length(given.x, y)
+        if self._task != "multilabel":
+            if len(unknown := np.setdiff1d(y := column_or_1d(y), self.classes_)):
+                raise ValueError(
+                    f"`validation_data` has the class {unknown.tolist()[0]!r}, which `y` lacks. "
+                    "Leave its rows out, or move some to `X`."
+                )
+            y = np.searchsorted(self.classes_, y)
+            y = y == self._positive if self._task == "binary" else y
+        rows = given_rows(given.name, np.arange(len(y)), y.astype("int32"), given.weights, size)
+        return replace(rows, x=table)
+
+    def _unused(self, table: Any, y: np.ndarray, names: list[str] | None) -> list[Any]:
+        found = unusable.row_numbers(unusable.columns_in(table), y)
+        for key in found:
+            name = names[key] if names and not self._kinds else key
+            problem = f"Column {name!r} of `X` numbers the rows, which tells nothing about new ones"
+            if self.model is not None and not self._kinds:
+                raise ValueError(f"{problem}, and `model` gets numbers as they are. Drop it.")
+            warn(f"{problem}. It is not used; drop it.")
+        return found
 
     def _encode(self, y: np.ndarray) -> tuple[np.ndarray, Objective]:
         check_classification_targets(y)
@@ -320,7 +367,3 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         columns = 1 if task == "binary" else len(self.classes_)
         goal = _scoring.numbered(self.utility, self.classes_, positive)
         return y.astype("int32"), objective_for(goal, task, columns, top_k, has_positions=False)
-
-
-def _is_frame(X: Any) -> bool:
-    return hasattr(X, "iloc") and X.ndim == 2

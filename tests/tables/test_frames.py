@@ -5,6 +5,7 @@ from decimal import Decimal
 import keras
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import tensorflow as tf
 from hypothesis import given
@@ -16,7 +17,7 @@ import keras_eum as eum
 from keras_eum._fit.batches import Batches
 from keras_eum._fit.plans import Split
 from keras_eum._tables import encoding, fold_encoders, frames
-from keras_eum._tables.layers.columns import day_numbers
+from keras_eum._tables.layers import dates
 from keras_eum.sklearn import EUMClassifier
 
 SMALL = {"hidden_units": 16, "batch_size": 64, "max_epochs": 4, "learning_rate": 0.02}
@@ -46,7 +47,7 @@ def orders(rows=900, seed=0):
 def encoded(frame, new=None):
     """What the networks get, without training any."""
     table, kinds = EUMClassifier("f1")._table(frame)
-    rows = Batches.of("x", np.arange(len(frame)), np.zeros(len(frame)), None, 1)
+    rows = Batches.of("x", np.arange(len(frame)), np.zeros(len(frame), int), None, 1)
     (encoders,) = fold_encoders.fitted_encoders(table, kinds, [Split(rows, rows, None)])
     x = encoding.encoded(encoders, table if new is None else frames.read(new, kinds))
     return x.toarray() if sparse.issparse(x) else x
@@ -80,6 +81,11 @@ def test_a_raw_table_trains_pickles_and_exports_by_name(tmp_path):
         served(**{**tensors, "placed": tf.fill([900], "1/2/24")})
 
 
+def spelled(group, mark, gap):
+    marks = str.maketrans(",.", group + mark)
+    return lambda value: gap if np.isnan(value) else f"{value:,.9f} €".translate(marks)
+
+
 def in_text(column, gap):
     return column.astype(object).map(lambda value: gap if pd.isna(value) else f" {value}")
 
@@ -93,7 +99,16 @@ def in_text(column, gap):
         lambda f: f.assign(**{"amount €/kg": in_text(f["amount €/kg"], "?")}),
         lambda f: f.assign(**{"is-new": f["is-new"].astype(int).map(Decimal)}),
         lambda f: f.assign(placed=in_text(f.placed, "NaT")),
-        lambda f: f.assign(placed=f.placed.dt.tz_localize("Asia/Tokyo")),
+        lambda f: f.assign(placed=f.placed.dt.strftime("%Y-%m-%d %I:%M %p")),
+        lambda f: f.assign(placed=f.placed.dt.strftime("%b %d, %Y %H:%M")),
+        lambda f: f.assign(placed=f.placed.dt.strftime("%a, %d %B %Y %H:%M:%S")),
+        lambda f: f.assign(placed=f.placed.dt.strftime("%d.%m.%Y %H:%M")),
+        lambda f: f.assign(placed=f.placed.dt.strftime("%m/%d/%Y %I:%M:%S %p")),
+        lambda f: f.assign(**{"is-new": f["is-new"].map({True: "TRUE", False: "FALSE"})}),
+        lambda f: f.assign(**{"shop name": f["shop name"].str.normalize("NFD") + "\xa0"}),
+        lambda f: f.assign(**{"amount €/kg": f["amount €/kg"].map(spelled(",", ".", "#DIV/0!"))}),
+        lambda f: f.assign(**{"amount €/kg": f["amount €/kg"].map(spelled("\xa0", ",", ""))}),
+        lambda f: pa.table(f),
         lambda f: f.assign(placed=f.placed.astype(object)),
         lambda f: f.set_index(f.index[::-1] // 2),
     ],
@@ -118,20 +133,10 @@ def test_a_code_is_known_without_its_leading_zeros():
     np.testing.assert_array_equal(encoded(frame, frame.astype({"zip": int})), encoded(frame))
 
 
-@pytest.mark.parametrize(
-    ("values", "culprit"),
-    [([*map(str, range(19)), "old"], "old"), ([f"03/{d}/2024" for d in range(1, 21)], "03/1/2024")],
-)
-def test_numbers_and_dates_that_stay_text_warn(values, culprit):
-    with pytest.warns(UserWarning, match=f"Column 'a' .* holds '{culprit}'"):
-        encoded(pd.DataFrame({"a": 3 * values}))
-
-
 @given(st.datetimes(datetime.datetime(1600, 1, 1), datetime.datetime(2400, 1, 1)))
 def test_dates_are_counted_as_the_calendar_does(moment):
-    days, day = day_numbers(
-        "when", tf.constant([moment.isoformat(), moment.date().isoformat(), ""])
-    )
+    text = tf.constant([moment.isoformat(), moment.date().isoformat(), ""])
+    days, day = dates.parts_of(dates.minutes_of("when", text), -1e9, 1e9).numpy().T[:2]
     since = moment.replace(second=0, microsecond=0) - datetime.datetime(1970, 1, 1)
     np.testing.assert_allclose(days, [since.total_seconds() / 86400, since.days, np.nan], atol=1e-8)
     np.testing.assert_array_equal(day, [moment.day, moment.day, np.nan])
@@ -153,6 +158,15 @@ def test_a_column_that_cannot_be_used_is_named(values):
         (lambda f: f.to_numpy(), "a ndarray"),
         (lambda f: f.assign(plan="gold"), "'plan' .* numbers. Received: 'gold'"),
         (lambda f: f.assign(placed="1/2/24"), "'placed' .* Received: '1/2/24'"),
+        (lambda f: f.assign(placed="01/02/2024"), "day, month and year apart.*'01/02/2024'"),
+        (lambda f: f.assign(placed="2024-02-30"), "real dates"),
+        (lambda f: f.assign(placed="2024-02-03 10:00 CST"), "zone as an offset"),
+        (lambda f: f.assign(placed="2024-02-03T10:00Z"), "without a time zone"),
+        (lambda f: f.assign(plan="1,234"), "comma .* Received: '1,234'"),
+        (
+            lambda f: f.rename(columns={"plan": "Plan "}),
+            r"without \['plan'\], and with \['Plan '\]",
+        ),
         (lambda f: f.rename(columns={"plan": "note"}), "several columns called 'note'"),
     ],
 )

@@ -1,15 +1,18 @@
 """Raw columns by name in, one numeric matrix out. Strings need TensorFlow, on any backend."""
 
 import json
-import math
+import re
+import unicodedata
 from typing import Any
 
 import keras
 
-from keras_eum._base.backend import Tensor, after, tf
+from keras_eum._base.backend import Tensor, after, in_graph, tf
+from keras_eum._tables.layers import dates as iso
 
-ISO_DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])([T ]([01]\d|2[0-3]):[0-5]\d.*)?"
-_DATE_PARTS = 14
+# Fewer rows may all lack a value by chance.
+FEWEST_EMPTY_ROWS = 10
+EMPTY = "is empty in all rows, but had no gap in `fit`. Check where it comes from."
 
 
 @keras.saving.register_keras_serializable(package="keras_eum")
@@ -21,6 +24,9 @@ class Columns(keras.layers.Layer):
         dates: For each column of ISO text, the first and the last day that were trained on.
         categories: For each column, the values that have a flag, as `plain` gives them.
         words: For each column of free text, the words that have a flag.
+        spellings: For each column, values that also have a flag as `trimmed` gives them.
+        zones: For each date, a `Zone` or None. Without this, text is read as in release 0.2.0.
+        complete: The columns that had no gap.
     """
 
     def __init__(
@@ -30,14 +36,17 @@ class Columns(keras.layers.Layer):
         dates: list[tuple[str, float, float]],
         categories: list[tuple[str, list[str]]],
         words: list[tuple[str, list[str]]],
+        spellings: list[tuple[str, list[str]]] | None = None,
+        zones: dict[str, iso.Zone | None] | None = None,
+        complete: list[str] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "dtype": "float64"})
-        self._settings = json.dumps(
-            {"numbers": numbers, "dates": dates, "categories": categories, "words": words}
-        )
+        settings = {"numbers": numbers, "dates": dates, "categories": categories, "words": words}
+        later = {"spellings": spellings or [], "zones": zones, "complete": complete or []}
+        self._settings, flagged = json.dumps(settings | later), [*categories, *(spellings or [])]
         # One lookup serves all columns, whose numbers keep their values apart.
-        known = [f"{j}:{value}" for j, (_, values) in enumerate(categories) for value in values]
+        known = [f"{j}:{value}" for j, (_, values) in enumerate(flagged) for value in values]
         if known:
             self._lookup = keras.layers.StringLookup(vocabulary=known, output_mode="multi_hot")
         self._vectorizers = [
@@ -47,21 +56,26 @@ class Columns(keras.layers.Layer):
             for _, listed in words
         ]
         flags = len(known) + sum(len(listed) for _, listed in words)
-        self.width = len(numbers) + _DATE_PARTS * len(dates) + flags
+        self.width = len(numbers) + iso.PARTS * len(dates) + flags
         self.supports_jit, self.built = False, True
 
     def compute_output_spec(self, inputs: Any) -> Any:
         return keras.KerasTensor((None, self.width), "float64")
 
     def call(self, inputs: dict[str, Tensor]) -> Tensor:
-        settings = json.loads(self._settings)
+        settings = self.get_config()
         flat = {name: tf.reshape(column, [-1]) for name, column in inputs.items()}
+        if (zones := settings["zones"]) is not None:
+            flat = _checked(flat, settings)
         parts = [flat[name][:, None] for name in settings["numbers"]]
-        parts += [_date_parts(name, flat[name], *ends) for name, *ends in settings["dates"]]
-        flags = []
-        if names := [name for name, _ in settings["categories"]]:
-            values = plain(tf.stack([flat[name] for name in names], axis=1))
-            flags.append(self._lookup(tf.constant([f"{j}:" for j in range(len(names))]) + values))
+        for name, *ends in settings["dates"]:
+            form = iso.LENIENT if zones is None else iso.ZONED if zones[name] else iso.NAIVE
+            minutes = iso.minutes_of(name, flat[name], form, zones and zones[name])
+            parts.append(iso.parts_of(minutes, *ends))
+        flags, values = [], [plain(flat[name]) for name, _ in settings["categories"]]
+        if values := values + [flat[name] for name, _ in settings["spellings"]]:
+            prefixes = tf.constant([f"{j}:" for j in range(len(values))])
+            flags.append(self._lookup(prefixes + tf.stack(values, axis=1)))
         for (name, _), vectorize in zip(settings["words"], self._vectorizers, strict=True):
             flags.append(vectorize(spaced(flat[name])))
         # The first flag is that of unknown values, which then set none.
@@ -69,6 +83,10 @@ class Columns(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **json.loads(self._settings)}
+
+
+def trimmed(text: Tensor) -> Tensor:
+    return tf.strings.strip(tf.strings.regex_replace(text, r"[\s\pZ]+", " "))
 
 
 def plain(text: Tensor) -> Tensor:
@@ -82,32 +100,19 @@ def spaced(text: Tensor) -> Tensor:
     return tf.strings.regex_replace(plain(text), r"[^\pL\pN\pM]+", " ")
 
 
-def day_numbers(name: str, text: Tensor) -> tuple[Tensor, Tensor]:
-    """Days since 1970 with their fraction, and the day of the month. NaN for empty text."""
-    text = tf.strings.strip(text)
-    given = text != ""
-    wrong = tf.boolean_mask(text, given & ~tf.strings.regex_full_match(text, ISO_DATE))
-    words = f"Input `{name}` must hold dates such as 2024-03-31 or 2024-03-31T14:05. Received:"
-    check = tf.raw_ops.Assert(condition=tf.size(wrong) == 0, data=[words, wrong[:1]])
-    whole = tf.where(given, after([check], text), "1970-01-01") + "T00:00"
-    year, month, day, hour, minute = (
-        tf.strings.to_number(tf.strings.substr(whole, start, length), tf.float64)
-        for start, length in ((0, 4), (5, 2), (8, 2), (11, 2), (14, 2))
-    )
-    # In a year that starts in March, the leap day comes last.
-    year -= tf.cast(month <= 2, tf.float64)
-    leap_days = year // 4 - year // 100 + year // 400
-    days = 365 * year + leap_days + (153 * ((month + 9) % 12) + 2) // 5 + day - 719_469
-    unless_empty = tf.where(given, tf.zeros_like(days), math.nan)
-    return days + (hour + minute / 60) / 24 + unless_empty, day + unless_empty
-
-
-def _date_parts(name: str, text: Tensor, first: float, last: float) -> Tensor:
-    """The trend stops at the ends of the training rows, beyond which it is not known."""
-    days, day_of_month = day_numbers(name, text)
-    turns = [2 * math.pi * days / period for period in (1, 365.2425)]
-    waves = [tf.round(1e6 * wave(turn)) / 1e6 for turn in turns for wave in (tf.sin, tf.cos)]
-    weekdays = [tf.cast(tf.floor(days) % 7 == day, tf.float64) for day in range(7)]
-    trend = tf.where(days < first, tf.cast(first, tf.float64), days)
-    trend = tf.where(days > last, tf.cast(last, tf.float64), trend)
-    return tf.stack([trend, day_of_month, days % 1, *waves, *weekdays], axis=1)
+def _checked(flat: dict[str, Tensor], settings: dict[str, Any]) -> dict[str, Tensor]:
+    checks, flat = [], dict(flat)
+    for name, known in settings["categories"] + settings["words"]:
+        flat[name] = trimmed(flat[name])
+        # No plain operation joins a letter and its accent, so the value would pass for a new one.
+        letters = {unicodedata.normalize("NFD", one) for one in set("".join(known))}
+        if apart := sorted(re.escape(one) for one in letters if len(one) > 1):
+            is_apart = tf.strings.regex_full_match(plain(flat[name]), f".*({'|'.join(apart)}).*")
+            words = f"Input `{name}` must have each accent joined to its letter, as in NFC."
+            checks.append(iso.refuse(is_apart, flat[name], words))
+    for name in settings["complete"] if in_graph() else ():  # the estimator checks whole tables
+        values = flat[name]
+        gaps = values == "" if values.dtype == tf.string else tf.math.is_nan(values)
+        is_empty = tf.reduce_all(gaps) & (tf.size(gaps) >= FEWEST_EMPTY_ROWS)
+        checks.append(tf.raw_ops.Assert(condition=~is_empty, data=[f"Input `{name}` {EMPTY}"]))
+    return after(checks, flat)

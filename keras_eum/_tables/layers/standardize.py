@@ -1,6 +1,7 @@
 """Brings numeric columns of any unit and origin to the scale that a network trains on."""
 
 import json
+from collections import Counter
 from typing import Any, Self
 
 import keras
@@ -25,6 +26,7 @@ class Standardize(keras.layers.Layer):
         levels: `(column, value)` pairs. Each adds a 0/1 column.
         gaps: Columns that each add a 0/1 column for NaN. Unless this is None, NaN in any
             column becomes its centre.
+        markers: `(column, value)` pairs among the levels. Such a value becomes its centre.
         padding: Columns of zeros to end with.
     """
 
@@ -36,20 +38,21 @@ class Standardize(keras.layers.Layer):
         bag: list[int],
         levels: list[tuple[int, float]],
         gaps: list[int] | None,
+        markers: list[tuple[int, float]] | None = None,
         padding: int = 0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._settings = json.dumps(
-            {"centres": centres, "factors": factors, "bag": bag, "levels": levels, "gaps": gaps}
-        )
+        settings = {"centres": centres, "factors": factors, "bag": bag, "levels": levels}
+        self._settings = json.dumps(settings | {"gaps": gaps, "markers": markers})
+        self._markers = _by_column(markers or [], len(centres), self.dtype)
         self._centres, self._factors = (np.array(one, self.dtype) for one in (centres, factors))
         self._in_bag = np.isin(np.arange(len(centres)), bag).astype("float32")
         self._coded = np.array([column for column, _ in levels], "int32")
         self._codes = np.array([value for _, value in levels], self.dtype)
-        self._gaps = np.array(gaps or [], "int32")
+        self.gaps = np.array(gaps or [], "int32")
         self.fills_gaps, self.has_bag = gaps is not None, bool(bag)
-        self._padding, self.width = padding, len(centres) + len(levels) + len(self._gaps) + padding
+        self._padding, self.width = padding, len(centres) + len(levels) + len(self.gaps) + padding
 
     def padded_to(self, width: int) -> Self:
         padding = self._padding + width - self.width
@@ -70,17 +73,30 @@ class Standardize(keras.layers.Layer):
 
     def _scaled(self, xp: Any, narrow: Any, x: Tensor) -> Tensor:
         filled = xp.where(xp.isnan(x), self._centres, x) if self.fills_gaps else x
-        z = narrow(_KNEE * _arcsinh(xp, (filled - self._centres) * (self._factors / _KNEE)))
+        measured = filled
+        for values in self._markers:
+            measured = xp.where(xp.equal(filled, values), self._centres, measured)
+        z = narrow(_KNEE * _arcsinh(xp, (measured - self._centres) * (self._factors / _KNEE)))
         if self.has_bag:
             length = xp.sqrt(xp.sum(xp.square(z * self._in_bag), axis=1, keepdims=True))
             z = z * (1 - self._in_bag + self._in_bag * _BAG_LENGTH / xp.maximum(length, 1e-6))
         parts = [z]
         if self._coded.size:
             parts.append(narrow(xp.equal(xp.take(filled, self._coded, axis=1), self._codes)))
-        if self._gaps.size:
-            parts.append(narrow(xp.isnan(xp.take(x, self._gaps, axis=1))))
+        if self.gaps.size:
+            parts.append(narrow(xp.isnan(xp.take(x, self.gaps, axis=1))))
         z = xp.concatenate(parts, axis=1)
         return xp.pad(z, [(0, 0), (0, self._padding)]) if self._padding else z
+
+
+def _by_column(pairs: list[tuple[int, float]], width: int, dtype: str) -> np.ndarray:
+    """Rows with at most one value for each column, and NaN for none."""
+    places = Counter(column for column, _ in pairs)
+    rows = np.full((max(places.values(), default=0), width), np.nan, dtype)
+    for column, value in pairs:
+        places[column] -= 1
+        rows[places[column], column] = value
+    return rows
 
 
 def _arcsinh(xp: Any, x: Tensor) -> Tensor:

@@ -1,0 +1,63 @@
+"""Rows that are held out by time, or by the user's own splitter."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from keras_eum._fit.folds import Fold
+from keras_eum._fit.halves import drawn_apart
+
+# Rows are in order of time if it takes this many values, and follows their places so closely.
+_FEWEST_TIMES, _IN_ORDER = 5, 0.95
+
+
+def are_in_order(times: np.ndarray) -> bool:
+    """Either way round, and with some rows late."""
+    known = times[~np.isnan(times)]
+    if 2 * len(known) < len(times) or len(np.unique(known)) < _FEWEST_TIMES:
+        return False
+    return bool(abs(stats.spearmanr(known, np.arange(len(known))).statistic) > _IN_ORDER)
+
+
+def latest(times: np.ndarray, units: np.ndarray, share: float) -> np.ndarray:
+    """Which rows are about that share. A group goes by its first row, and no moment is split."""
+    numbers = np.unique(units, return_inverse=True)[1]
+    starts = np.full(numbers.max() + 1, np.inf)
+    np.fmin.at(starts, numbers, times)
+    own = np.where(np.isinf(starts), -np.inf, starts)[numbers]
+    cuts, rows = np.unique(own, return_counts=True)
+    if len(cuts) < 2:
+        raise ValueError(
+            "The rows are in order of time, but all `groups` begin at one moment, so none is later "
+            "than the others. Drop `groups`, or pass a splitter as `folds`, such as GroupKFold()."
+        )
+    later = len(own) - np.cumsum(rows)[:-1]
+    return own >= cuts[1 + abs(later - share * len(own)).argmin()]
+
+
+def folds_of(splitter: Any, x: Any, y: Any, ids: np.ndarray | None) -> list[Fold]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The groups parameter is ignored")
+        found = [Fold(*map(np.asarray, pair)) for pair in splitter.split(x, y, ids)]
+    units = np.arange(y.shape[0]) if ids is None else ids
+    if not found or any(np.isin(units[own], units[train]).any() for train, own in found):
+        raise ValueError(
+            f"`folds` must hold out rows, and put no row or group on both sides. Received: "
+            f"folds={splitter!r:.200}. Beside `groups`, pass one such as GroupKFold()."
+        )
+    return found
+
+
+def apart_from(
+    folds: list[Fold], rows: np.ndarray, units: np.ndarray, share: float, rng: np.random.Generator
+) -> np.ndarray:
+    """Which of `rows` to keep apart: some that are held out, and the last if those look ahead."""
+    is_tested = np.isin(rows, np.concatenate([fold.held_out for fold in folds]))
+    share, own = min(0.5, share / is_tested.mean()), units[is_tested]
+    looks_ahead = all(train.max() < held_out.min() for train, held_out in folds)
+    drawn = (
+        latest(rows[is_tested] * 1.0, own, share) if looks_ahead else drawn_apart(own, share, rng)
+    )
+    return np.isin(units, own[drawn])

@@ -1,0 +1,190 @@
+"""Columns that used to be misread, each of which alone tells the label."""
+
+import unicodedata
+from datetime import datetime
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import metrics
+from sklearn.linear_model import LogisticRegression
+
+import keras_eum as eum
+from keras_eum._fit.batches import Batches
+from keras_eum._fit.plans import Split
+from keras_eum._tables import encoding, fold_encoders, frames, spellings, zones
+from keras_eum._tables.layers import dates
+from keras_eum.sklearn import EUMClassifier
+from tests.support import Served, network, table
+
+ROWS, QUICK = 6000, {"hidden_units": 8, "max_epochs": 2, "folds": 1, "random_state": 0}
+
+
+def f1_of_a_line(frame, y):
+    """On the features that the networks would get."""
+    read, kinds = EUMClassifier("f1")._table(frame)
+    train, test = np.split(np.arange(len(y)), [len(y) * 4 // 5])
+    rows = Batches.of("x", np.arange(len(y)), 1 * y, None, 1).only(train)
+    (encoders,) = fold_encoders.fitted_encoders(read, kinds, [Split(rows, rows, None)])
+    x = encoding.encoded(encoders, read)
+    return metrics.f1_score(
+        y[test], LogisticRegression(C=100).fit(x[train], y[train]).predict(x[test])
+    )
+
+
+def markers(rng):
+    values, is_marked = rng.random(ROWS), rng.random(ROWS) < 0.1
+    return {"a": np.where(is_marked, 999_999, values)}, ~is_marked & (values > 0.8)
+
+
+def marker_dates(rng):
+    days, is_marked = rng.integers(700, size=ROWS), rng.random(ROWS) < 0.1
+    text = np.where(is_marked, "9999-12-31", (np.datetime64("2023-01-01") + days).astype(str))
+    return {"a": text}, ~is_marked & (days > 600)
+
+
+def codes(spell, count):
+    def made(rng):
+        which = rng.integers(count, size=ROWS)
+        return {"a": [spell(int(one)) for one in which]}, rng.permutation(count)[which] < count / 4
+
+    return made
+
+
+def many_values(rng):
+    useful, useless = rng.integers(400, size=ROWS), rng.permutation(ROWS) % 1500
+    columns = {f"noise_{j}": [f"n{one}" for one in np.roll(useless, j)] for j in range(4)}
+    return columns | {"a": [f"u{one}" for one in useful]}, useful % 4 == 0
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        markers,
+        marker_dates,
+        codes(lambda i: str(5000 + i), 300),
+        codes(lambda i: 5000 + i, 300),
+        codes(lambda i: 4_000_000_000_000_000_000 + i, 20),
+        codes(lambda i: str(4_000_000_000_000_000_000 + i), 20),
+        codes(lambda i: "0" * i + "1", 4),
+        codes(["BB", "Bb", "bB", "bb"].__getitem__, 4),
+        many_values,
+    ],
+)
+def test_the_features_keep_what_tells_the_label(made, rng):
+    columns, y = made(rng)
+    assert f1_of_a_line(pd.DataFrame(columns), y) > 0.97
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ([*map(str, range(19)), "Total"], "numbers. Received: 'Total'"),
+        ([f"2024-03-{day:02}" for day in range(1, 20)] + ["Total"], "dates.*Received: 'Total'"),
+        (["01/02/2024", "03/04/2024"], "apart.*Received: '01/02/2024'"),
+        (["13/02/2024", "02/13/2024"], "in one order.*Received: '02/13/2024'"),
+        (["1,234", "5,678"], "comma.*Received: '1,234'"),
+        (["2024-03-01T10:00Z", "2024-03-01T11:00"], "without a time zone"),
+    ],
+)
+def test_what_is_ambiguous_is_refused(values, words):
+    with pytest.raises(ValueError, match=f"Column 'a' .*{words}"):
+        EUMClassifier("f1")._table(pd.DataFrame({"a": 3 * values}))
+
+
+def test_new_rows_are_read_as_the_training_text_was():
+    kinds = frames.kinds_of(pd.DataFrame({"a": ["1.234,5"], "b": ["13/02/2024"]}))
+    found = frames.read(pd.DataFrame({"a": ["1.234"], "b": ["01/02/2024"]}), kinds)
+    assert (found["a"][0], found["b"][0]) == (1234, "2024-02-01T00:00")
+
+
+@given(st.decimals(-(10**9), 10**9, places=2), st.sampled_from([",.", ".,", " ,", "'."]))
+def test_numbers_in_each_convention(value, marks):
+    text = f"{value:,}".translate(str.maketrans(",.", marks))
+    assert spellings.number(text, spellings.decimal_mark([text])) == float(value)
+
+
+@given(
+    st.datetimes(datetime(1971, 1, 1), datetime(2090, 1, 1)),
+    st.sampled_from(["Z", "+09:00", "-0330"]),
+    st.sampled_from(["Europe/Paris", "Australia/Lord_Howe", "+0545"]),
+)
+def test_the_graph_reads_an_offset_on_the_clocks_that_pandas_does(moment, offset, zone):
+    text = moment.isoformat(timespec="seconds") + offset
+    local = pd.Timestamp(text).tz_convert(zones.named(zone)).tz_localize(None).floor("min")
+    found = dates.minutes_of("a", tf.constant([text]), dates.ZONED, zones.offsets(zone))
+    assert found[0] == local.timestamp() / 60
+
+
+@pytest.mark.slow
+def test_the_export_decides_as_the_estimator_does_or_refuses(tmp_path, rng):
+    placed = pd.to_datetime(rng.integers(1.7e9, 1.73e9, 600), unit="s", utc=True)
+    frame = pd.DataFrame({"placed": placed.tz_convert("Europe/Paris"), "size": rng.random(600)})
+    frame["shop"] = rng.choice(["Zürich Nord", "yes"], 600)
+    fitted = EUMClassifier("f1", **QUICK).fit(pa.table(frame), frame.placed.dt.hour < 6)
+    served, p = Served(fitted.model_, tmp_path), fitted.predict_proba(frame)[:, 1:]
+    np.testing.assert_array_equal(fitted.predict_proba(pl.from_pandas(frame))[:, 1:], p)
+    plain = frame.to_dict("list") | {"shop": frame.shop.str.replace(" ", "\xa0").tolist()}
+    plain["placed"] = [one.isoformat() for one in placed.tz_convert("Asia/Tokyo")]
+    np.testing.assert_allclose(served("serving_default", **plain)["probabilities"], p, atol=1e-6)
+    for name, value, words in [
+        ("placed", "2024-03-18 01:20 PM", "must hold dates"),
+        ("placed", "2023-02-29", "must hold dates"),
+        ("shop", unicodedata.normalize("NFD", "Zürich Nord"), "NFC"),
+        ("size", np.nan, "is empty in all rows"),
+    ]:
+        with pytest.raises(tf.errors.InvalidArgumentError, match=f"`{name}` .*{words}"):
+            served("serving_default", **plain | {name: [value] * 600})
+    for changed, words in [({"size": None}, "'size' .* empty"), ({"shop": 1}, "'shop' .* no text")]:
+        with pytest.raises(ValueError, match=words):
+            fitted.predict(frame.assign(**changed))
+
+
+@pytest.mark.slow
+def test_a_row_number_is_not_used_and_numbered_columns_go_by_name():
+    x, y = table("binary", 600)
+    frame = pd.DataFrame(np.c_[x[np.argsort(y)], np.arange(600)])
+    with pytest.warns(UserWarning, match="Column '5' of `X` numbers the rows"):
+        fitted = EUMClassifier("f1", **QUICK).fit(frame, np.sort(y))
+    other = frame[frame.columns[::-1]].copy()
+    other[5] = 0
+    np.testing.assert_array_equal(fitted.predict_proba(other), fitted.predict_proba(frame))
+
+
+@pytest.mark.parametrize("library", [pl.DataFrame, pa.table])
+def test_other_libraries_in_the_sampler_and_as_context(library):
+    x, y = table("binary", 200)
+    columns = {"a": x[:, 0], "b": x[:, 1] > 0, "amount": abs(x[:, 2])}
+    ours, theirs = library(columns), pd.DataFrame(columns)
+    first = (
+        next(iter(eum.data.stratified_batches(one, y, batch_size=8, seed=0)))[0]
+        for one in (ours, theirs)
+    )
+    np.testing.assert_array_equal(*first)
+    goal, p = eum.utilities.Weighted("f1", by="amount"), 1 / (1 + np.exp(-x[:, 0]))
+    rules = (eum.decisions.tune_thresholds(goal, y, p, context=one) for one in (ours, theirs))
+    np.testing.assert_array_equal(*(rule.thresholds(context=ours) for rule in rules))
+    with pytest.raises(ValueError, match="holds dates"):
+        eum.data.stratified_batches(
+            library({"a": x[:, 0], "day": [datetime(2024, 1, 1)] * 200}), y, batch_size=8
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", [pl.DataFrame, pa.table])
+def test_other_libraries_in_fit(library):
+    x, y = table("binary", 300)
+    columns, options = dict(zip("abcde", x.T, strict=True)), {"folds": 1, "max_epochs": 2}
+    options |= {"learning_rate": 0.05, "seed": 0, "verbose": 0}
+    ours, theirs = (
+        eum.fit("f1", lambda: network("binary"), rows, labels, **options)
+        for rows, labels in [(library(columns), library({"y": y})["y"]), (x, y)]
+    )
+    np.testing.assert_array_equal(ours.probabilities, theirs.probabilities)
+    backwards = library(dict(reversed(columns.items())))
+    np.testing.assert_array_equal(ours.model.predict(backwards, verbose=0), theirs.model(x))

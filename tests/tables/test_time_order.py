@@ -1,0 +1,97 @@
+"""Which rows the estimator holds out."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import metrics
+from sklearn import model_selection as selection
+
+from keras_eum._fit import plans
+from keras_eum.sklearn import EUMClassifier
+from keras_eum.utilities import Constrained
+from tests.support import table
+
+X, Y = table("binary", 2000)
+FRAME = pd.DataFrame({"a": X[:, 0], "day": np.datetime64("2024-01-01") + np.arange(2000) // 20})
+FLOOR, ROWS = Constrained("precision", at_least={"recall": 0.6}), np.arange(2000)
+
+
+@pytest.fixture
+def splits(monkeypatch):
+    """As `fit` plans them, without training."""
+
+    def stop(_, plan):
+        raise StopIteration([[one and one.rows for one in split] for split in plan.splits])
+
+    def planned(goal, frame=FRAME, y=Y, folds="auto", **given):
+        with pytest.raises(StopIteration) as stopped:
+            EUMClassifier(goal, folds=folds, random_state=0).fit(frame, y, **given)
+        return stopped.value.value
+
+    monkeypatch.setattr(plans, "check_certifiable", stop)
+    return planned
+
+
+def test_a_sorted_table_has_its_latest_rows_held_out(splits):
+    ((train, held_out, apart),) = splits(FLOOR)
+    assert [one[0] for one in (train, held_out, apart)] == [0, 1280, 1600]
+    np.testing.assert_array_equal(np.r_[train, held_out, apart], ROWS)
+    np.testing.assert_array_equal(splits("f1", FRAME[::-1], Y[::-1])[0][1], ROWS[:400])
+    assert len(splits("f1", FRAME.sample(frac=1, random_state=0))) == 5
+
+
+def test_no_group_is_split_in_time(splits, rng):
+    groups = (ROWS + rng.integers(200, size=2000)) // 50
+    ((train, held_out, _),) = splits("f1", groups=groups)
+    assert groups[train].max() < groups[held_out].min() and 300 < len(held_out) < 500
+
+
+@pytest.mark.parametrize(
+    "splitter",
+    [
+        selection.TimeSeriesSplit(3, gap=50),
+        selection.PredefinedSplit((ROWS > 1500) - 1),
+        selection.StratifiedKFold(3, shuffle=True, random_state=0),
+        [(ROWS[500:], ROWS[:500])],
+    ],
+)
+def test_any_splitter(splits, splitter):
+    expected = list(selection.check_cv(splitter).split(FRAME, Y))
+    for own, theirs in zip(splits("f1", folds=splitter), expected, strict=True):
+        np.testing.assert_equal(own[:2], theirs)
+    for (train, held_out, apart), theirs in zip(
+        splits(FLOOR, folds=splitter), expected, strict=False
+    ):
+        np.testing.assert_equal([train, held_out], [np.setdiff1d(one, apart) for one in theirs])
+        assert apart.min() > held_out.max() or theirs[0].max() > theirs[1].min()
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"y": ROWS < 100}, "order of time leaves only one class"),
+        ({"folds": selection.KFold(), "groups": ROWS % 9}, "GroupKFold"),
+        ({"folds": selection.KFold(), "validation_data": (FRAME, Y)}, "Drop one"),
+        ({"validation_data": (FRAME, Y + 1)}, "has the class 2"),
+    ],
+)
+def test_what_cannot_work_is_named(splits, options, words):
+    with pytest.raises(ValueError, match=words):
+        splits("f1", **options)
+
+
+@pytest.mark.slow
+def test_validation_data_tunes_the_rule():
+    y = np.where(Y, "fraud", "ok")
+    estimator = EUMClassifier("f1", pos_label="fraud", hidden_units=8, max_epochs=3, random_state=0)
+    estimator.fit(FRAME[:1500], y[:1500], validation_data=(FRAME[1500:][["day", "a"]], y[1500:]))
+    expected = metrics.f1_score(y[1500:], estimator.predict(FRAME[1500:]), pos_label="fraud")
+    assert estimator.report_["rows"] == 500
+    assert estimator.report_["f1"]["value"] == pytest.approx(expected) and expected > 0.55
+
+
+@pytest.mark.slow
+def test_a_row_that_is_held_out_twice_counts_once():
+    folds = selection.ShuffleSplit(2, test_size=0.6, random_state=0)
+    fitted = EUMClassifier("f1", folds=folds, hidden_units=8, max_epochs=1).fit(X, Y)
+    assert fitted.report_["rows"] == len(np.union1d(*(own for _, own in folds.split(X))))
