@@ -24,9 +24,12 @@ class Manifest(NamedTuple):
     thresholds: list[float] | None  # of a fixed rule
     context: list[str]  # by the export's names
     period_inputs: list[str]  # those that only a budget reads
+    classes: list[Any] | None  # an estimator's, by their numbers
 
 
-def add(archive: Any, layer: Any, period_inputs: list[str], *, can_rebuild: bool) -> None:
+def add(
+    archive: Any, model: Any, layer: Any, period_inputs: list[str], *, can_rebuild: bool
+) -> None:
     """As a variable, so that it is replaced with the weights, and is part of their checksum."""
     is_omma = isinstance(layer, OMMA)
     manifest = Manifest(
@@ -38,6 +41,7 @@ def add(archive: Any, layer: Any, period_inputs: list[str], *, can_rebuild: bool
         None if is_omma else _thresholds(layer),
         list(map(allowed, context_names(layer))),
         period_inputs,
+        json.loads(getattr(model, "class_names", "null")),
     )
     text = json.dumps({"version": _VERSION, **manifest._asdict()})
     archive.add_variable_collection(_NAME, [tf.Variable(text, trainable=False)])

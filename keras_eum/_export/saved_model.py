@@ -79,7 +79,7 @@ def export_saved_model(
         archive.add_endpoint(name, function)
     if export.layer is not None:
         can_rebuild = not export.decisions_are_read
-        manifest.add(archive, export.layer, export.period_inputs, can_rebuild=can_rebuild)
+        manifest.add(archive, model, export.layer, export.period_inputs, can_rebuild=can_rebuild)
     replacing.write_whole(os.fspath(path), partial(archive.write_out, verbose=False))
 
 

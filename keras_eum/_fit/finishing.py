@@ -1,7 +1,7 @@
 """From the networks' held-out rows to a calibration, a rule and a report."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from keras import ops
@@ -11,9 +11,11 @@ from keras_eum._base.backend import to_numpy
 from keras_eum._fit.plans import Plan
 from keras_eum._fit.training import Predicted, Trained
 from keras_eum._goal.objective import Objective
+from keras_eum._rows.context import names_in
 from keras_eum._rows.held_out import counted
 from keras_eum._rows.rows import Rows
 from keras_eum._rows.usable import is_at_chance
+from keras_eum._statistics.estimates import check_views
 from keras_eum._statistics.figures import Report
 from keras_eum._statistics.report import report_on
 from keras_eum.decisions._certify import final_rule, without_copies
@@ -27,42 +29,73 @@ class NothingLearned(ValueError):
     pass
 
 
-class Finished(NamedTuple):
-    calibration: Calibration
+class Blind(NamedTuple):
+    """The rows that the networks were blind to, calibrated: all that a rule is tuned on."""
+
+    held_out: Predicted
+    apart: Predicted | None
+    divided_rows: int
+    copies: int
+    has_weights: bool
+
+    def with_context(self, context: dict[str, np.ndarray]) -> Self:
+        """Which has a value for each place."""
+
+        def joined(rows: Rows, places: np.ndarray) -> Predicted:
+            own = {name: values[places] for name, values in context.items()}
+            return Predicted(replace(rows, context=rows.context | own), places)
+
+        return self._replace(
+            held_out=joined(*self.held_out), apart=self.apart and joined(*self.apart)
+        )
+
+
+class Ruled(NamedTuple):
     rule: DecisionRule
     report: Report
-    places: np.ndarray  # of the held-out examples, ascending
-    held_out: Rows  # with their calibrated probabilities
-    is_constant: bool  # whether the rule gives them all one decision
+    is_constant: bool  # whether the rule gives all held-out rows one decision
 
 
-def finished(objective: Objective, plan: Plan, trained: list[Trained]) -> Finished:
-    held_out, places = _held_out(plan, trained)
-    calibration = calibration_for(_with_weight(held_out))
+def calibrated(plan: Plan, trained: list[Trained]) -> tuple[Calibration, Blind]:
+    held_out = _held_out(plan, trained)
+    calibration = calibration_for(_with_weight(held_out.rows))
 
-    def calibrated(rows: Rows, places: np.ndarray) -> Rows:
-        probabilities = to_numpy(calibration(rows.outputs.astype("float32")))
-        return replace(rows.with_probabilities(probabilities), units=plan.units_of(places))
+    def applied(rows: Rows, places: np.ndarray) -> Predicted:
+        p = to_numpy(calibration(rows.outputs.astype("float32")))
+        return Predicted(replace(rows.with_probabilities(p), units=plan.units_of(places)), places)
 
-    held_out = calibrated(held_out, places)
-    tuning, apart = Problem.on(objective, held_out), None
-    if kept := [one.apart for one in trained if one.apart]:
-        apart = without_copies(Problem.on(objective, calibrated(*_averaged(kept))))
-    rule, judged = final_rule(tuning, apart, plan.confidence, plan.divided_rows), apart or tuning
+    kept = [one.apart for one in trained if one.apart]
+    apart, has_weights = (
+        applied(*_averaged(kept)) if kept else None,
+        plan.splits[0].held_out.has_weights,
+    )
+    return calibration, Blind(
+        applied(*held_out), apart, plan.divided_rows, plan.copies, has_weights
+    )
+
+
+def ruled(objective: Objective, blind: Blind, confidence: float | None) -> Ruled:
+    def problem_on(rows: Rows) -> Problem:
+        context = {name: rows.context[name] for name in names_in(objective.views)}
+        return Problem.on(objective, replace(rows, context=context))
+
+    tuning = problem_on(blind.held_out.rows)
+    apart = blind.apart and without_copies(problem_on(blind.apart.rows))
+    for problem in filter(None, (tuning, apart)):
+        check_views(objective, problem.rows)
+    rule = final_rule(tuning, apart if confidence else None, confidence, blind.divided_rows)
+    judged = apart or tuning
     report = report_on(
         objective,
         judged.rows,
         judged.decisions_of(rule),
-        plan.confidence or CONFIDENCE,
-        weighted=plan.splits[0].held_out.has_weights,
+        confidence or CONFIDENCE,
+        weighted=blind.has_weights,
         tuned_here=apart is None,
-        copies=plan.copies,
+        copies=blind.copies,
     )
     decisions = tuning.decisions_of(rule)
-    is_constant = bool((decisions == decisions[0]).all())
-    return Finished(
-        calibration, rule, report, places[held_out.example_starts], held_out, is_constant
-    )
+    return Ruled(rule, report, bool((decisions == decisions[0]).all()))
 
 
 def check_learned(plan: Plan, trained: list[Trained]) -> None:
@@ -76,7 +109,7 @@ def check_learned(plan: Plan, trained: list[Trained]) -> None:
         )
 
 
-def check_not_constant(objective: Objective, done: Finished) -> None:
+def check_not_constant(objective: Objective, done: Ruled) -> None:
     if done.is_constant:
         raise NothingLearned(
             f"Training ended no better than a constant: for utility={objective.utility.name!r}, "

@@ -190,19 +190,22 @@ def fit(
 
     try:
         finishing.check_learned(plan, trained)
-        done = finishing.finished(objective, plan, trained)
+        calibration, blind = finishing.calibrated(plan, trained)
+        done = finishing.ruled(objective, blind, plan.confidence)
         finishing.check_not_constant(objective, done)
     except finishing.NothingLearned:
         backup.clear()  # or the mended call would be refused as another run
         raise
     backup.clear()
-    own_labels = None if given.positions else (validation or given).y[done.places]
-    probabilities, labels, weights = as_given(done.held_out, own_labels, ignored)
+    held_out, places = blind.held_out
+    places = places[held_out.example_starts]
+    own_labels = None if given.positions else (validation or given).y[places]
+    probabilities, labels, weights = as_given(held_out, own_labels, ignored)
     return Fitted(
-        networks.chained(network, done.calibration, done.rule, columns=column_names(x)),
+        networks.chained(network, calibration, done.rule, columns=column_names(x)),
         probabilities,
         labels,
-        done.places,
+        places,
         [one.scores for one in trained],
         done.report,
         _goal={"utility": utility, "ignore_class": ignored},

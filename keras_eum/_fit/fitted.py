@@ -43,16 +43,7 @@ class Fitted:
                 "This `Fitted` was pickled without its goal, by an earlier release or as a lambda. "
                 "Name it: `online(utility=...)`."
             )
-        if options.get("from_logits"):
-            raise ValueError("OMMA gets the calibration's probabilities here. Drop `from_logits`.")
-        if size := options.get("flags_per_period"):
-            raise ValueError(
-                f"This model has no input for the `period` that flags_per_period={size} needs. "
-                f"Use `online().layers[-1].for_new_goal(flags_per_period={size})` as a layer."
-            )
-        omma = OMMA(**options)
-        omma.replay(*self._stream())
-        omma.restart_count(expect_labels=False)
+        omma = warm_omma(options, self.probabilities, self.labels, self._weights)
         columns = self.model.columns if isinstance(self.model, Chain) else None
         return chained(network, calibration, omma, columns=columns)
 
@@ -63,22 +54,32 @@ class Fitted:
             return {**vars(self), "_goal": None}
         return vars(self)
 
-    def _stream(self) -> tuple[np.ndarray, np.ndarray]:
-        """The held-out rows as a stream would bring them: mixed, and each as often as it weighs."""
-        weights = self._weights
-        weights = np.ones_like(self.probabilities[..., :1]) if weights is None else weights
-        p, labels, weights = (
-            one[weights.any(axis=-1)] for one in (self.probabilities, self.labels, weights)
+
+def warm_omma(
+    options: dict[str, Any], p: np.ndarray, labels: np.ndarray, weights: Any, context: Any = None
+) -> OMMA:
+    """It gets the held-out rows as a stream would bring them: mixed, each as often as it weighs."""
+    if options.get("from_logits"):
+        raise ValueError("OMMA gets the calibration's probabilities here. Drop `from_logits`.")
+    if size := options.get("flags_per_period"):
+        raise ValueError(
+            f"This model has no input for the `period` that flags_per_period={size} needs. "
+            f"Use `online().layers[-1].for_new_goal(flags_per_period={size})` as a layer."
         )
-        count = len(p)
-        if weights.shape[1] > 1:
-            labels = np.where(weights > 0, labels, p)
-        ends = np.cumsum(weights.max(axis=1), dtype="float64")
-        order = np.searchsorted(ends, (np.arange(count) + 0.5) * ends[-1] / count)
-        changes = (labels[1:] != labels[:-1]).reshape(count - 1, -1).any(axis=1).sum()
-        if changes < 2 * max(2, p.shape[1]):  # sorted by class
-            order = np.random.default_rng(0).permutation(order)
-        return p[order], labels[order]
+    weights = np.ones_like(p[..., :1]) if weights is None else weights
+    counts = weights.any(axis=-1)
+    p, labels, weights = p[counts], labels[counts], weights[counts]
+    if weights.shape[1] > 1:
+        labels = np.where(weights > 0, labels, p)
+    ends = np.cumsum(weights.max(axis=1), dtype="float64")
+    order = np.searchsorted(ends, (np.arange(len(p)) + 0.5) * ends[-1] / len(p))
+    changes = (labels[1:] != labels[:-1]).reshape(len(p) - 1, -1).any(axis=1).sum()
+    if changes < 2 * max(2, p.shape[1]):  # sorted by class
+        order = np.random.default_rng(0).permutation(order)
+    omma, own = OMMA(**options), {name: one[counts][order] for name, one in (context or {}).items()}
+    omma.replay(p[order], labels[order], context=own or None)
+    omma.restart_count(expect_labels=False)
+    return omma
 
 
 def as_given(rows: Rows, own_labels: Any, ignored: int | None) -> list[np.ndarray]:

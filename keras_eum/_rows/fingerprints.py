@@ -42,6 +42,11 @@ def prints_of(x: Any, y: Any) -> Prints:
     return Prints(*_hashed(x, count), _hashed(y, count)[0])
 
 
+def fingerprint(table: Any) -> int:
+    """Of all rows, in their order."""
+    return zlib.crc32(_hashed(table, next(_leaves(table, -1)).shape[0])[0].tobytes())
+
+
 def joined(prints: Sequence[Prints]) -> Prints:
     return Prints(*map(np.concatenate, zip(*prints, strict=True)))
 

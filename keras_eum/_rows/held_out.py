@@ -53,7 +53,7 @@ def read_held_out(
     if groups is not None or found > given:  # an image's pixels are one unit
         units = np.arange(given) if groups is None else read_groups(groups, given)
         rows = replace(rows, units=np.repeat(units, found // given))
-    return counted(replace(rows, context=_read_context(context or {}, name, outputs, found)))
+    return counted(replace(rows, context=read_context(context or {}, name, outputs, found)))
 
 
 def counted(rows: Rows) -> Rows:
@@ -99,7 +99,7 @@ def read_decided_rows(
     )
 
 
-def _read_context(context: Mapping[str, Any], name: str, outputs: Any, rows: int) -> dict[str, Any]:
+def read_context(context: Mapping[str, Any], name: str, outputs: Any, rows: int) -> dict[str, Any]:
     if not context:
         return {}
     like = np.zeros(np.shape(outputs))

@@ -31,6 +31,7 @@ class Export:
         self.signatures = self._loaded.signatures
         self.manifest = manifest.read(self._loaded)
         self.omma_config = json.dumps(self.manifest and self.manifest.omma)
+        self.classes = self.manifest.classes if self.manifest else None
 
     def inputs(self, signature: str = "serving_default") -> dict[str, Any]:
         return self.signatures[signature].structured_input_signature[1]

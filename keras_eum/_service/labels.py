@@ -16,6 +16,7 @@ class Labelling(NamedTuple):
     task: Task | None = None
     num_labels: int = 0
     ignore_class: int | None = None
+    classes: list[Any] | None = None  # an estimator's, which labels then name
 
     @property
     def has_negatives(self) -> bool:
@@ -29,6 +30,13 @@ class Labelling(NamedTuple):
 
     def read(self, row_id: str, label: Any, shape: Shape) -> Any:
         """In one spelling, so that a repeat is equal."""
+        if self.classes is not None:
+            if isinstance(label, list | dict) or label not in self.classes:
+                raise Refusal(
+                    f"In `labels`, that of {row_id!r} must be one of the classes "
+                    f"{shown(self.classes)}. Received: {shown(label)}."
+                )
+            return self.classes.index(label)
         classes = 2 if self.task == "binary" or self._is_marks(shape) else self.num_labels
         wanted = self._shape(shape)
         if type(label) is int and not wanted and 0 <= label < classes:
@@ -56,6 +64,10 @@ class Labelling(NamedTuple):
             return label
         whole = values.astype(int)
         return sorted(whole.tolist()) if self.lists_tags(shape) else whole.reshape(wanted).tolist()
+
+    def named(self, label: Any) -> Any:
+        is_class = self.classes and type(label) is int and 0 <= label < len(self.classes)
+        return self.classes[label] if self.classes and is_class else label
 
     def as_array(self, labels: list[Any], shape: Shape, *, has_candidates: bool) -> np.ndarray:
         """As `feedback` takes them."""

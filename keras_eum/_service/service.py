@@ -81,10 +81,14 @@ class Service:
                 message = f"The id {shown(row_id)} was never decided, or has been pruned."
                 raise Refusal(message, HTTPStatus.NOT_FOUND)
             labels, export = reading.labels([row]), reading.models()[row.model].name
-        record = orjson.loads(row.record)
+        record, named = orjson.loads(row.record), self._decider.labelling.named
         record.pop("receipt", None)
         history = [
-            {"at": _date(one.at), "label": orjson.loads(one.label), "settled": one.is_settled}
+            {
+                "at": _date(one.at),
+                "label": named(orjson.loads(one.label)),
+                "settled": one.is_settled,
+            }
             for one in labels
         ]
         return {

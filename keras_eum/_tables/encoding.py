@@ -15,6 +15,7 @@ from keras_eum._tables.layers.standardize import Standardize
 
 _PART_ENTRIES = 2**22
 _WIDEST_DENSE_TABLE = 256
+_MEMBERS = "keras_eum_members"
 
 Encoders = list[Columns | Standardize]  # of one network, in their order
 
@@ -44,9 +45,10 @@ def outputs_of(network: keras.Model, table: Any) -> np.ndarray:
     )
     each = [list(own) for own in zip(*filter(None, kinds), strict=True)]
     if not each:
+        network = _members_of(network) if isinstance(network.output, dict) else network
         parts = _parts(table, table.shape[1])
         return np.concatenate([to_numpy(network(part, training=False)) for part in parts])
-    members, found = network.layers[-1], []
+    members, found = _members_of(network), []
     for part in _parts(table, each[0][-1].width * len(each)):
         inputs = [_through(encoders, part) for encoders in each]
         found.append(to_numpy(members(inputs if len(each) > 1 else inputs[0], training=False)))
@@ -62,12 +64,34 @@ def behind(each: Sequence[Encoders], members: keras.Model, table: Any) -> keras.
         dtype = "float64" if is_exact else "float32"
         inputs = keras.Input((table.shape[1],), dtype=dtype, name="features")
     # No layer may have a column's name.
-    members.name, rows = "keras_eum_members", [inputs] * len(each)
+    members.name, rows = _MEMBERS, [inputs] * len(each)
     for number, encoders in enumerate(each):
         for layer in encoders:
             layer.name = f"keras_eum_{type(layer).__name__.lower()}_{number:03}"
             rows[number] = layer(rows[number])
-    outputs = members(rows if len(rows) > 1 else rows[0])
+    return _network(inputs, members(rows if len(rows) > 1 else rows[0]))
+
+
+def giving(network: keras.Model, names: list[str], columns: list[str] | None) -> keras.Model:
+    """The same network, with those columns of its input beside its scores."""
+    inputs, outputs = network.input, network.output
+    scores = outputs["probabilities"] if isinstance(outputs, dict) else outputs
+    if not names:
+        return network if scores is outputs else _network(inputs, scores)
+    return _network(inputs, {"probabilities": scores, **context_in(inputs, names, columns)})
+
+
+def context_in(table: Any, names: list[str], columns: list[str] | None) -> dict[str, Any]:
+    if isinstance(table, dict):
+        return {name: table[name] for name in names}
+    return {name: table[:, (columns or []).index(name)] for name in names}
+
+
+def _members_of(network: keras.Model) -> keras.Model:
+    return next((one for one in network.layers if one.name == _MEMBERS), network.layers[-1])
+
+
+def _network(inputs: Any, outputs: Any) -> keras.Model:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "When providing `inputs` as a dict")  # for a slash
         return keras.Model(inputs, outputs, name="network")

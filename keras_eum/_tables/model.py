@@ -18,6 +18,7 @@ from keras_eum._tables.layers.columns import EMPTY, FEWEST_EMPTY_ROWS, Columns
 from keras_eum._tables.layers.standardize import Standardize
 from keras_eum._tables.unusable import columns_in, gaps_in
 from keras_eum.layers._chain import Chain
+from keras_eum.layers._rule import context_names
 
 
 @keras.saving.register_keras_serializable(package="keras_eum")
@@ -29,6 +30,23 @@ class TableModel(Chain):
         model = chained(*layers, columns=None if kinds else columns, kind=cls)
         model.column_kinds = json.dumps(kinds, default=str)  # a time zone by its name
         return model
+
+    def deciding_by(self, layer: Any) -> Self:
+        """The same networks and calibration before another rule, or an OMMA."""
+        network = encoding.giving(self.layers[0], context_names(layer), self.columns)
+        # Keras cannot wire one layer to a tensor in one model, and to a dict in another.
+        calibration = type(self.layers[1]).from_config(self.layers[1].get_config())
+        calibration.build((None, layer.num_labels))
+        calibration.set_weights(self.layers[1].get_weights())
+        model = chained(network, calibration, layer, columns=self.columns, kind=type(self))
+        model.column_kinds, model.class_names = self.column_kinds, self.class_names
+        return model
+
+    def scored(self, table: Any) -> Any:
+        """What the decision layer takes, for a table that is read already."""
+        context = encoding.context_in(table, context_names(self.layers[2]), self.columns)
+        p = self.probabilities(table)
+        return {"probabilities": p, **context} if context else p
 
     @property
     def fills_gaps(self) -> bool:
@@ -104,7 +122,7 @@ class TableModel(Chain):
                 )
 
     def _decisions(self, x: Any) -> np.ndarray:
-        return to_numpy(self.layers[2](self.probabilities(self.table_of(x))))
+        return to_numpy(self.layers[2](self.scored(self.table_of(x))))
 
 
 def _check_not_empty(columns: dict[Any, np.ndarray]) -> None:

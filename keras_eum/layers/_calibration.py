@@ -1,5 +1,6 @@
 """`Calibration`: makes a network's outputs the probabilities that OMMA needs."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -56,6 +57,9 @@ class Calibration(keras.layers.Layer):
         self.supports_masking = True
 
     def build(self, input_shape: Any) -> None:
+        input_shape = (
+            input_shape["probabilities"] if isinstance(input_shape, Mapping) else input_shape
+        )
         shape = (column_count("inputs", input_shape),)
         # A fitted scale is positive, so zeros tell that there is none, also in a saved file.
         self._scale, self._offset, self._tails = (
@@ -111,7 +115,9 @@ class Calibration(keras.layers.Layer):
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape
 
-    def call(self, inputs: Tensor) -> Tensor:
+    def call(self, inputs: Any) -> Any:
+        if isinstance(inputs, Mapping):  # with the context of a `Weighted` goal
+            return {**inputs, "probabilities": self.call(inputs["probabilities"])}
         outputs, valid = read_outputs("inputs", inputs, from_logits=self.from_logits)
         valid &= self._is_adapted()
         self._check_width("inputs", outputs.shape[-1])

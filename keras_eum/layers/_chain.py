@@ -25,8 +25,8 @@ from keras_eum.layers._rule import DecisionRule
 class Chain(ReadsInputs, keras.Sequential):
     """Unlike a stock one, it knows several inputs, columns by name, texts and KerasHub tasks."""
 
-    # As JSON, which Keras neither tracks nor misreads. The kinds are those of a `TableModel`.
-    column_names = column_kinds = "null"
+    # As JSON, which Keras neither tracks nor misreads. The last two are a `TableModel`'s.
+    column_names = column_kinds = class_names = "null"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -74,13 +74,19 @@ class Chain(ReadsInputs, keras.Sequential):
         return inputs
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "columns": self.column_names, "kinds": self.column_kinds}
+        own = {
+            "columns": self.column_names,
+            "kinds": self.column_kinds,
+            "classes": self.class_names,
+        }
+        return super().get_config() | own
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
         model = super().from_config(config, custom_objects)
         model.column_names = config.get("columns", cls.column_names)
         model.column_kinds = config.get("kinds", cls.column_kinds)
+        model.class_names = config.get("classes", cls.class_names)
         return model
 
     def _take_raw_inputs(self) -> None:

@@ -1,5 +1,7 @@
 """`EUMClassifier`."""
 
+import copy
+import json
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -26,14 +28,18 @@ from keras_eum._base.keras_private import seeded_layers
 from keras_eum._base.warn import warn
 from keras_eum._fit import networks, plans
 from keras_eum._fit.batches import Batches, given_rows
-from keras_eum._fit.finishing import finished
+from keras_eum._fit.finishing import Blind, calibrated, ruled
+from keras_eum._fit.fitted import warm_omma
 from keras_eum._fit.members import averaged, new_members
 from keras_eum._fit.recipe import Recipe
 from keras_eum._fit.sources import Source
 from keras_eum._fit.training import Run, Trained, train_all
 from keras_eum._goal.examples import objective_for
-from keras_eum._goal.objective import Objective
+from keras_eum._goal.objective import Objective, views_of
 from keras_eum._rows.arrays import dense
+from keras_eum._rows.context import names_in
+from keras_eum._rows.fingerprints import fingerprint
+from keras_eum._rows.held_out import read_context
 from keras_eum._rows.pairing import check_paired, column_names, in_column_order
 from keras_eum._rows.tasks import Task
 from keras_eum._tables import default_network, encoding, fold_encoders, frames, unusable
@@ -61,7 +67,8 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
     ['ok', 'fraud']
 
     Args:
-        utility: A name, a `Utility`, or a function of a `Confusion`.
+        utility: A name, a `Utility`, or a function of a `Confusion`. `Weighted(..., by=name)` reads
+            that column of `X`.
         pos_label: The positive class of a binary task. Needed unless the labels are 0 and
             1 or -1 and 1, or the utility treats both classes alike.
         model: A function `(n_features, n_outputs)` that returns a Keras model with logits,
@@ -157,8 +164,8 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The decisions that are best for the utility."""
-        p = self._probabilities(X)
-        chosen = to_numpy(self.model_.layers[2](p))
+        table = self._read(X)
+        chosen = to_numpy(self.model_.layers[2](self.model_.scored(table)))
         if self._task == "multilabel":
             return chosen.astype(self._label_dtype)
         if self._task == "binary":
@@ -167,7 +174,8 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Calibrated probabilities, with a column for each of `classes_`."""
-        p = self._probabilities(X)
+        table = self._read(X)
+        p = self.model_.probabilities(table)
         if self._task != "binary":
             return p
         return np.hstack([1 - p, p] if self._positive == 1 else [p, 1 - p])
@@ -177,8 +185,8 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
 
         scikit-learn's wrappers, such as `OneVsRestClassifier`, decide by these.
         """
-        p = self._probabilities(X)
-        scores = margins(self.model_.layers[2], p)
+        table = self._read(X)
+        scores = margins(self.model_.layers[2], self.model_.scored(table))
         return scores[:, 0] * (2 * self._positive - 1) if self._task == "binary" else scores
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -191,7 +199,50 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         if self._task == "multiclass":
             classes = _scoring.scored_classes(self.utility, classes, y)
         options = {"pos_label": pos_label, "classes": classes, "sample_weight": sample_weight}
+        if names := _weight_names(self.utility):
+            options["context"] = encoding.context_in(self._read(X), names, self.model_.columns)
         return _scoring.utility_score(y, predicted, utility=self.utility, **options)
+
+    def online(self, **options: Any) -> keras.Sequential:
+        """`model_` with an `OMMA` in the rule's place, warm from the held-out rows.
+
+        Its bounds and its report count from the next row on. The options are OMMA's.
+        """
+        rows = self._blind_rows().held_out.rows
+        goal = self._goal(options.pop("utility", self.utility))
+        context = {name: rows.context[name] for name in self._known_weights(goal, rows.context)}
+        options = {"utility": goal, "task": self._task, "top_k": self.top_k, **options}
+        p = rows.outputs.astype("float32")
+        return self.model_.deciding_by(warm_omma(options, p, rows.labels, rows.weights, context))
+
+    def for_new_goal(
+        self, utility: UtilityLike, X: Any = None, *, confidence: float | str | None = "auto"
+    ) -> Self:
+        """A copy whose rule is tuned for that goal, on the same held-out rows. Nothing trains.
+
+        Args:
+            utility: The new goal.
+            X: The table of `fit`, or of its `validation_data`, if the goal reads a column that
+                the old one did not.
+            confidence: As the estimator's. Bounds need the rows that `fit` has kept apart for it.
+        """
+        blind, goal = self._blind_rows(), self._goal(utility)
+        level = plans.Holding.of(utilities.get(goal), "auto", 0.5, confidence, True).confidence
+        if level and blind.apart is None:
+            raise ValueError(
+                f"confidence={level} needs rows that `fit` has kept apart, and it kept none. Fit "
+                f"with confidence={level}, or pass confidence=None here."
+            )
+        if X is not None:
+            table = self._read(X)
+            if fingerprint(table) != self._blind_table:
+                raise ValueError("`X` must be the table of `fit`, or of its `validation_data`.")
+            blind = blind.with_context(self._context(table, goal, self.model_.columns))
+        self._known_weights(goal, blind.held_out.rows.context)
+        done, new = ruled(self._objective(goal), blind, level), copy.copy(self)
+        new.utility, new.confidence, new._blind = utility, confidence, blind  # noqa: SLF001
+        new.model_, new.report_ = self.model_.deciding_by(done.rule), done.report
+        return new
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(_stored.estimator_state(state, TableModel))
@@ -203,14 +254,14 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         tags.classifier_tags.multi_label = True
         return tags
 
-    def _probabilities(self, X: Any) -> np.ndarray:
+    def _read(self, X: Any) -> Any:
         check_is_fitted(self)
         if self._kinds is not None:
-            return self.model_.probabilities(self.model_.table_of(X, self._kinds))
+            return self.model_.table_of(X, self._kinds)
         X = in_column_order("X", X, self.model_.columns, trusts_numbers=True)
         table = self._numbers(X, self.model_.inputs[0].dtype, reset=False)
         self.model_.check_gaps(table, X)
-        return self.model_.probabilities(table)
+        return table
 
     def _numbers(self, X: Any, dtype: Any, *, reset: bool) -> Any:
         options = {"accept_sparse": "csr", "dtype": dtype, "ensure_all_finite": "allow-nan"}
@@ -242,17 +293,26 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         given = given_rows("X", np.arange(len(y)), y, sample_weight, recipe.rows_in_batch)
         validation = None if later is None else self._validation(X, later, recipe.rows_in_batch)
         given, times = replace(given, x=table), frames.times_in_order(table, kinds)
-        plan = plans.make_plan(given, validation, groups, objective, holding, rng, times=times, x=X)
-        plans.check_certifiable(objective, plan)
+        divided = (validation or given).x
+        context = self._context(divided, self.utility, column_names(X))
+        # Networks only have to give probabilities, which the rule then weighs.
+        plain = self._objective("f1") if context else objective
+        plan = plans.make_plan(given, validation, groups, plain, holding, rng, times=times, x=X)
+        plans.check_certifiable(plain, plan)
         unused = self._unused(table, y, column_names(X))
         with seeded_layers(seed):
             each: list[encoding.Encoders] = [[] for _ in plan.splits]
             if self.model is None or self._kinds:
                 each = fold_encoders.fitted_encoders(table, kinds, plan.splits, unused)
-            network, trained = self._train(table, each, plan.splits, objective, recipe, rng)
-        done = finished(objective, plan, trained)
-        layers = network, done.calibration, done.rule
-        self.model_ = TableModel.of(layers, column_names(X), self._kinds)
+            network, trained = self._train(table, each, plan.splits, plain, recipe, rng)
+        calibration, blind = calibrated(plan, trained)
+        self._blind, self._blind_table = blind.with_context(context), fingerprint(divided)
+        done = ruled(objective, self._blind, plan.confidence)
+        network = encoding.giving(network, list(context), None)
+        self.model_ = TableModel.of((network, calibration, done.rule), column_names(X), self._kinds)
+        if self._task != "multilabel":
+            in_order = self.classes_[:: -1 if self._task == "binary" and not self._positive else 1]
+            self.model_.class_names = json.dumps(in_order.tolist(), default=str)
         self.validation_scores_, self.report_ = trained[0].scores, done.report
 
     def _train(
@@ -294,7 +354,8 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
     def _table(self, X: Any) -> tuple[Any, frames.Kinds]:
         """The rows as `model_` takes them, and what their columns are."""
         kinds = frames.kinds_of(X) if is_frame(X) else {}
-        self._kinds = kinds if frames.needs_names(kinds) else None
+        is_named = frames.needs_names(kinds) or _weight_names(self.utility)
+        self._kinds = kinds if kinds and is_named else None
         if self._kinds:
             validate_data(self, X, skip_check_array=True)
             return frames.read(X, kinds), kinds
@@ -349,7 +410,6 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
                 )
             task = "binary" if len(self.classes_) == 2 else "multiclass"
             arguments.check_class_count("y", len(y), len(self.classes_))
-        positive = None
         if task == "binary":
             positive = _scoring.positive_class(self.utility, self.classes_, self.pos_label)
             self._positive = self.classes_.tolist().index(positive)
@@ -364,6 +424,46 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
                 f"top_k={top_k} needs multi-label targets, but `y` is {task}. Drop it."
             )
         self._task = task
-        columns = 1 if task == "binary" else len(self.classes_)
-        goal = _scoring.numbered(self.utility, self.classes_, positive)
-        return y.astype("int32"), objective_for(goal, task, columns, top_k, has_positions=False)
+        return y.astype("int32"), self._objective(self._goal(self.utility))
+
+    def _goal(self, utility: UtilityLike) -> UtilityLike:
+        positive = self.classes_[self._positive] if self._task == "binary" else None
+        return _scoring.numbered(utility, self.classes_, positive)
+
+    def _objective(self, goal: UtilityLike) -> Objective:
+        goal, columns = utilities.get(goal), 1 if self._task == "binary" else len(self.classes_)
+        options = self._task, columns, self.top_k and int(self.top_k), views_of(goal)
+        return objective_for(goal, *options, has_positions=False)
+
+    def _blind_rows(self) -> Blind:
+        check_is_fitted(self)
+        if not hasattr(self, "_blind"):
+            raise ValueError(
+                "An earlier release fitted this, and kept no held-out rows. Fit again."
+            )
+        return self._blind
+
+    def _context(self, table: Any, goal: UtilityLike, columns: Any) -> dict[str, np.ndarray]:
+        names, numeric = _weight_names(goal), columns or []
+        if self._kinds:
+            numeric = [name for name, one in table.items() if one.dtype != object]
+        if lacking := [name for name in names if name not in numeric]:
+            raise ValueError(
+                f"`Weighted` reads {lacking[0]!r}, so `X` must be a DataFrame with such a column, "
+                f"of numbers or booleans. Received: the numeric columns {numeric!r:.200}."
+            )
+        context = encoding.context_in(table, names, columns)
+        rows = len(context[names[0]]) if names else 0
+        return read_context(context, "X", np.zeros((rows, 1)), rows)
+
+    def _known_weights(self, goal: UtilityLike, known: dict[str, Any]) -> list[str]:
+        if lacking := [name for name in _weight_names(goal) if name not in known]:
+            raise ValueError(
+                f"The goal reads {lacking[0]!r}, which `fit` did not keep for the held-out rows. "
+                "Call `for_new_goal(utility, X)` with the table of `fit`."
+            )
+        return _weight_names(goal)
+
+
+def _weight_names(utility: UtilityLike) -> list[str]:
+    return names_in(views_of(utilities.get(utility)))

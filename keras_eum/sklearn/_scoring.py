@@ -12,9 +12,11 @@ from keras_eum._base import arguments
 from keras_eum._goal.examples import objective_for
 from keras_eum._goal.objective import needs_matrix, with_numbered_labels, without_context
 from keras_eum._rows.arrays import as_array, check_no_gap
+from keras_eum._rows.held_out import read_held_out
 from keras_eum._rows.labelled import read_rows
 from keras_eum._rows.pairing import check_paired, in_column_order
 from keras_eum._rows.tasks import Task
+from keras_eum.decisions._problem import Problem
 from keras_eum.utilities import Utility
 from keras_eum.utilities._lookup import UtilityLike
 
@@ -102,6 +104,7 @@ def utility_score(
     pos_label: Any = None,
     classes: Any = None,
     sample_weight: Any = None,
+    context: Any = None,
 ) -> float:
     task: Task = "multilabel"
     check_paired(y_true=y_true, y_pred=y_pred, sample_weight=sample_weight)
@@ -119,6 +122,10 @@ def utility_score(
         else:
             y_true, y_pred = class_flags(y_true, classes), class_flags(y_pred, classes)
         utility = numbered(utility, classes, pos_label if task == "binary" else None)
+    if context:
+        given = y_true, y_pred, sample_weight, task
+        problem = Problem.of(utilities.get(utility), read_held_out(*given, context=context))
+        return problem.value_at(problem.rows.outputs)
     rows = read_rows(y_true, y_pred, sample_weight, task=task, on_host=True)
     objective = objective_for(utilities.get(utility), task, rows.num_labels, has_positions=False)
     return float(objective.value(objective.count(rows, rows.outputs)))

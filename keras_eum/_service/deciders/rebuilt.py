@@ -53,7 +53,7 @@ class _Counting(Decider):
         self._policy, self._reader = runner.policy, replace(runner.reader, from_logits=False)
         self._context = {allowed(name): name for name in context_names(omma)}
         layout = self._policy.layout
-        self.labelling = Labelling(layout.task, layout.outputs, omma.ignore_class)
+        self.labelling = Labelling(layout.task, layout.outputs, omma.ignore_class, export.classes)
 
     def taken_over(self, state: np.ndarray, config: str) -> np.ndarray:
         before = omma_from(config)

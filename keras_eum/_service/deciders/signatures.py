@@ -32,7 +32,7 @@ class BySignatures(Decider):
         self._is_external = "state" in export.inputs("decide")
         layout = self._layout = loading.read("state", self._initial)[0]
         ignored = export.manifest.ignore_class if export.manifest else None
-        self.labelling = Labelling(layout.task, layout.outputs, ignored)
+        self.labelling = Labelling(layout.task, layout.outputs, ignored, export.classes)
 
     def initial(self) -> np.ndarray:
         return self._initial
