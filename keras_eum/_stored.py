@@ -166,7 +166,7 @@ def calibration_weights(store: Any, plain_tails: Any) -> dict[str, Any]:
 
 def estimator_state(state: dict[str, Any], table_model: Any) -> dict[str, Any]:
     """Release 0.1.0 trained one network and promised nothing. Both had a plain `model_`."""
-    state = {"folds": 1, "confidence": None, "find_copies": True, **state}
+    state = {"folds": 1, "confidence": None, "find_copies": True, "blend": False, **state}
     if "model_" not in state or isinstance(state["model_"], table_model):
         return state
     state, names = {"_kinds": None, "_label_names": None, **state}, state.get("feature_names_in_")

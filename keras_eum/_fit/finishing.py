@@ -57,21 +57,26 @@ class Ruled(NamedTuple):
 
 
 def calibrated(plan: Plan, trained: list[Trained]) -> tuple[Calibration, Blind]:
-    held_out = _held_out(plan, trained)
-    calibration = calibration_for(_with_weight(held_out.rows))
+    held_out = held_out_of(plan, trained)
+    calibration = calibration_of(held_out)
 
     def applied(rows: Rows, places: np.ndarray) -> Predicted:
         p = to_numpy(calibration(rows.outputs.astype("float32")))
         return Predicted(replace(rows.with_probabilities(p), units=plan.units_of(places)), places)
 
-    kept = [one.apart for one in trained if one.apart]
-    apart, has_weights = (
-        applied(*_averaged(kept)) if kept else None,
-        plan.splits[0].held_out.has_weights,
-    )
+    apart = applied(*mean_apart(trained)) if trained[0].apart else None
+    has_weights = plan.splits[0].held_out.has_weights
     return calibration, Blind(
         applied(*held_out), apart, plan.divided_rows, plan.copies, has_weights
     )
+
+
+def calibration_of(held_out: Predicted) -> Calibration:
+    return calibration_for(_with_weight(held_out.rows))
+
+
+def mean_apart(trained: list[Trained]) -> Predicted:
+    return _averaged([one.apart for one in trained if one.apart])
 
 
 def ruled(objective: Objective, blind: Blind, confidence: float | None) -> Ruled:
@@ -100,7 +105,7 @@ def ruled(objective: Objective, blind: Blind, confidence: float | None) -> Ruled
 
 def check_learned(plan: Plan, trained: list[Trained]) -> None:
     """Before a calibration, which would blame the order of the columns."""
-    if is_at_chance(_with_weight(_held_out(plan, trained).rows)):
+    if is_at_chance(_with_weight(held_out_of(plan, trained).rows)):
         raise NothingLearned(
             "Training ended no better than a constant: the held-out rows rank as by chance. Check "
             "that `x` tells the labels apart, and is paired with them. If so, pass a lower "
@@ -118,7 +123,7 @@ def check_not_constant(objective: Objective, done: Ruled) -> None:
         )
 
 
-def _held_out(plan: Plan, trained: list[Trained]) -> Predicted:
+def held_out_of(plan: Plan, trained: list[Trained]) -> Predicted:
     """Examples with weight, by place, with the outputs of all networks that were blind to each."""
     parts = [one.held_out for one in trained]
     is_first: Any = True

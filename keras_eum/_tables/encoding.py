@@ -12,6 +12,7 @@ from keras_eum._base.backend import tf, to_numpy
 from keras_eum._rows.arrays import dense
 from keras_eum._tables.layers.columns import Columns
 from keras_eum._tables.layers.standardize import Standardize
+from keras_eum._tables.layers.trees import Trees
 
 _PART_ENTRIES = 2**22
 _WIDEST_DENSE_TABLE = 256
@@ -26,13 +27,13 @@ def rows_of(table: Any, rows: np.ndarray) -> Any:
     return table[rows]
 
 
-def encoded(encoders: Encoders, table: Any) -> Any:
+def encoded(encoders: Encoders, table: Any, *, as_sparse: bool = False) -> Any:
     """Their outputs for all rows, which are sparse if the inputs are, or have many flags."""
     if not encoders:
         return table
     is_wide = isinstance(encoders[0], Columns) and encoders[0].width > _WIDEST_DENSE_TABLE
-    parts = (_through(encoders, part) for part in _parts(table, encoders[-1].width))
-    if is_wide or sparse.issparse(table):
+    parts = (_through(encoders, part) for part in parts_of(table, encoders[-1].width))
+    if as_sparse or is_wide or sparse.issparse(table):
         return sparse.vstack([sparse.csr_matrix(part) for part in parts], format="csr")
     return np.concatenate(list(parts))
 
@@ -46,10 +47,14 @@ def outputs_of(network: keras.Model, table: Any) -> np.ndarray:
     each = [list(own) for own in zip(*filter(None, kinds), strict=True)]
     if not each:
         network = _members_of(network) if isinstance(network.output, dict) else network
-        parts = _parts(table, table.shape[1])
+        parts = parts_of(table, table.shape[1])
         return np.concatenate([to_numpy(network(part, training=False)) for part in parts])
     members, found = _members_of(network), []
-    for part in _parts(table, each[0][-1].width * len(each)):
+    widths = [
+        each[0][-1].width * len(each),
+        *(one.width for one in members.layers if isinstance(one, Trees)),
+    ]
+    for part in parts_of(table, max(widths)):
         inputs = [_through(encoders, part) for encoders in each]
         found.append(to_numpy(members(inputs if len(each) > 1 else inputs[0], training=False)))
     return np.concatenate(found)
@@ -111,7 +116,7 @@ def _through(encoders: Encoders, rows: Any) -> np.ndarray:
     return rows
 
 
-def _parts(table: Any, width: int) -> Iterator[Any]:
+def parts_of(table: Any, width: int) -> Iterator[Any]:
     size = max(1, _PART_ENTRIES // max(width, 256))
     if isinstance(table, dict):
         for start in range(0, len(next(iter(table.values()))), size):

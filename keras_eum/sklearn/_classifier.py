@@ -4,7 +4,6 @@ import copy
 import json
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 import keras
@@ -30,10 +29,8 @@ from keras_eum._fit import networks, plans
 from keras_eum._fit.batches import Batches, given_rows
 from keras_eum._fit.finishing import Blind, calibrated, ruled
 from keras_eum._fit.fitted import warm_omma
-from keras_eum._fit.members import averaged, new_members
 from keras_eum._fit.recipe import Recipe
 from keras_eum._fit.sources import Source
-from keras_eum._fit.training import Run, Trained, train_all
 from keras_eum._goal.examples import objective_for
 from keras_eum._goal.objective import Objective, views_of
 from keras_eum._rows.arrays import dense
@@ -42,10 +39,10 @@ from keras_eum._rows.fingerprints import fingerprint
 from keras_eum._rows.held_out import read_context
 from keras_eum._rows.pairing import check_paired, column_names, in_column_order
 from keras_eum._rows.tasks import Task
-from keras_eum._tables import default_network, encoding, fold_encoders, frames, unusable
+from keras_eum._tables import encoding, fold_encoders, frames, unusable
+from keras_eum._tables.ensemble import Choice, trained_network
 from keras_eum._tables.model import TableModel, check_complete
 from keras_eum.data._batches import counted_rows
-from keras_eum.layers._gap_check import GapCheck
 from keras_eum.layers._rule import margins
 from keras_eum.sklearn import _scoring
 from keras_eum.utilities._lookup import UtilityLike
@@ -92,6 +89,8 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         confidence: The bounds of a `Constrained` utility hold on new rows with this probability.
             `"auto"` is 0.95 for a goal with bounds, as in `keras_eum.fit`.
         find_copies: Copies of a row count once, as in `keras_eum.fit`.
+        blend: Averages the built networks with boosted trees or, for wide sparse rows or over 30
+            outputs, with a linear model.
 
     Attributes:
         model_: The Keras model from features to decisions, for `export_saved_model`. Its
@@ -122,6 +121,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         folds: Any = "auto",
         confidence: float | str | None = "auto",
         find_copies: bool = True,
+        blend: bool = True,
     ) -> None:
         self.utility = utility
         self.pos_label = pos_label
@@ -140,6 +140,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         self.folds = folds
         self.confidence = confidence
         self.find_copies = find_copies
+        self.blend = blend
 
     def fit(
         self,
@@ -304,7 +305,9 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
             each: list[encoding.Encoders] = [[] for _ in plan.splits]
             if self.model is None or self._kinds:
                 each = fold_encoders.fitted_encoders(table, kinds, plan.splits, unused)
-            network, trained = self._train(table, each, plan.splits, plain, recipe, rng)
+            has_partners = bool(self.blend) and self.model is None
+            choice = Choice(self.model, self.from_logits, self.hidden_units, has_partners)
+            network, trained = trained_network(each, plan, plain, recipe, choice, rng)
         calibration, blind = calibrated(plan, trained)
         self._blind, self._blind_table = blind.with_context(context), fingerprint(divided)
         done = ruled(objective, self._blind, plan.confidence)
@@ -314,36 +317,6 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
             in_order = self.classes_[:: -1 if self._task == "binary" and not self._positive else 1]
             self.model_.class_names = json.dumps(in_order.tolist(), default=str)
         self.validation_scores_, self.report_ = trained[0].scores, done.report
-
-    def _train(
-        self,
-        table: Any,
-        each: list[encoding.Encoders],
-        splits: list[plans.Split],
-        objective: Objective,
-        recipe: Recipe,
-        rng: np.random.Generator,
-    ) -> tuple[keras.Model, list[Trained]]:
-        """The network from the raw rows, and what each member gave."""
-        trains, columns = [split.train for split in splits], objective.num_labels
-        some = encoding.rows_of(table, trains[0].rows[: networks.PROBED_ROWS])
-        probe = dense(encoding.encoded(each[0], some)).astype("float32")
-        if self.model is None:
-            build = default_network.builder(table, each, trains, columns, self.hidden_units)
-        else:
-            build = partial(fold_encoders.own_network, self.model, probe.shape[1], columns)
-        first = networks.built(build(), probe)
-        members = new_members(first, build, len(splits), probe)
-        logits = self.model is None or self.from_logits
-        if logits is None:
-            logits = networks.gives_logits(first, first(probe, training=False))
-        encoded = fold_encoders.encoded_splits(each, splits)
-        trained = train_all(members, encoded, Run(objective, logits, recipe), rng)
-        inputs = [keras.Input(probe.shape[1:]) for _ in members]
-        mean = averaged(members, inputs, objective.task, logits)
-        mean = GapCheck(inputs=[("features", [])])([mean, inputs[0]])
-        together = keras.Model(inputs if len(inputs) > 1 else inputs[0], mean)
-        return encoding.behind(each, together, table), trained
 
     def _recipe(self) -> Recipe:
         rates = self.batch_size, self.learning_rate, self.weight_decay

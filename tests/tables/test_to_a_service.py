@@ -79,7 +79,8 @@ def test_another_goal_on_a_table_of_numbers(tmp_path):
             first.for_new_goal(*arguments, **options)
     second = first.for_new_goal(CAPPED, frame, confidence=None)
     decisions = second.predict(new) == "fraud"
-    assert decisions.mean() == pytest.approx(0.15, abs=0.02) and money_caught(second, new) > 0.7
+    assert 0.145 < second.report_["positive_rate"]["value"] <= 0.15
+    assert money_caught(second, new) > money_caught(first, new)
     served = Served(second.model_, tmp_path)("serving_default", features=new.to_numpy("float32"))
     np.testing.assert_array_equal(served["decisions"][:, 0], decisions)
     np.testing.assert_array_equal(first.predict(new), before)

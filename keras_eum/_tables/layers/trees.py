@@ -1,0 +1,87 @@
+"""Boosted trees as plain operations, so that a model with them saves and exports like any other."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_eum._base.backend import Tensor
+
+Tree = dict[str, Any]  # a node, as LightGBM's `dump_model` has it
+
+
+@keras.saving.register_keras_serializable(package="keras_eum")
+class Trees(keras.layers.Layer):
+    """For each output, the sum of its trees' leaves. All rows go down all trees a level at a time.
+
+    The first nodes are the roots. A node's children are neighbours, and a leaf is its own child.
+    """
+
+    def __init__(self, *, outputs: int, trees: int, nodes: int, depth: int, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "dtype": "float32"})
+        self._sizes = {"outputs": outputs, "trees": trees, "nodes": nodes, "depth": depth}
+        dtypes = {"columns": "int32", "children": "int32"}
+        self._columns, self._children, self._thresholds, self._gap_goes_right, self._values = (
+            self.add_weight(
+                shape=(nodes,),
+                initializer="zeros",
+                dtype=dtypes.get(name),
+                trainable=False,
+                name=name,
+            )
+            for name in ("columns", "children", "thresholds", "gap_goes_right", "values")
+        )
+        self.width, self.built = outputs * trees, True
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape[0], self._sizes["outputs"]
+
+    def call(self, inputs: Tensor) -> Tensor:
+        at = ops.zeros_like(inputs[:, :1], "int32") + ops.arange(self.width, dtype="int32")
+        for _ in range(self._sizes["depth"]):
+            values = ops.take_along_axis(inputs, ops.take(self._columns, at), axis=1)
+            thresholds, gap_goes_right = (
+                ops.take(self._thresholds, at),
+                ops.take(self._gap_goes_right, at),
+            )
+            # NaN fails both comparisons.
+            is_right = ops.where(gap_goes_right > 0, ~(values <= thresholds), values > thresholds)
+            at = ops.take(self._children, at) + ops.cast(is_right, "int32")
+        leaves = ops.reshape(
+            ops.take(self._values, at), (-1, self._sizes["outputs"], self._sizes["trees"])
+        )
+        return ops.sum(leaves, axis=2)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), **self._sizes}
+
+
+def trees_layer(each_output: Sequence[Sequence[Tree]]) -> Trees:
+    most, nothing = max(map(len, each_output)), {"leaf_value": 0.0}
+    roots = [root for own in each_output for root in (*own, *[nothing] * (most - len(own)))]
+    nodes: list[tuple[Any, ...]] = []
+    waiting, depth = deque((root, 0) for root in roots), 0
+    while waiting:
+        node, depth = waiting.popleft()
+        if "leaf_value" in node:
+            nodes.append((0, len(nodes), np.inf, False, node["leaf_value"]))
+            continue
+        threshold, child = node["threshold"], len(nodes) + len(waiting) + 1
+        # Where it saw no gap, LightGBM takes one for a zero.
+        goes_left = node["default_left"] if node["missing_type"] == "NaN" else threshold >= 0
+        nodes.append((node["split_feature"], child, threshold, not goes_left, 0.0))
+        waiting += [(node[side], depth + 1) for side in ("left_child", "right_child")]
+    columns, children, thresholds, goes_right, values = np.array(nodes, "float64").T
+    layer = Trees(outputs=len(each_output), trees=most, nodes=len(nodes), depth=depth)
+    layer.set_weights([columns, children, _rounded_down(thresholds), goes_right, values])
+    return layer
+
+
+def _rounded_down(thresholds: np.ndarray) -> np.ndarray:
+    """So that no float32 changes sides."""
+    with np.errstate(over="ignore"):
+        rounded = thresholds.astype("float32")
+    return np.where(rounded > thresholds, np.nextafter(rounded, np.float32(-np.inf)), rounded)
