@@ -82,6 +82,8 @@ def trees_layer(each_output: Sequence[Sequence[Tree]]) -> Trees:
 
 def _rounded_down(thresholds: np.ndarray) -> np.ndarray:
     """So that no float32 changes sides."""
+    # LightGBM splits below zero at -1e-35, and takes that value itself for a zero.
+    thresholds = thresholds - 1e-40 * (thresholds < 0)
     with np.errstate(over="ignore"):
         rounded = thresholds.astype("float32")
     return np.where(rounded > thresholds, np.nextafter(rounded, np.float32(-np.inf)), rounded)
