@@ -3,7 +3,6 @@
 Each fold's partner sees the rows as that fold's network does, and is blind to the same ones.
 """
 
-import os
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -27,7 +26,7 @@ _ROWS_OF_A_LEAF, _MOST_LEAVES = 2000, 127
 _MOST_ROUNDS, _PATIENCE, _MOST_TREES = 400, 15, 3000
 # Trees for each of more outputs than this would cost more than the networks.
 _MOST_OUTPUTS = 30
-_WEAKNESS = float(os.environ.get("WEAK", 1.0))  # scikit-learn's C
+_WEAKNESS = 1.0  # scikit-learn's C
 _NEVER = -20.0  # the logit of a class that a fold lacks
 
 Part = tuple[Any, np.ndarray, np.ndarray]  # rows, labels and weights

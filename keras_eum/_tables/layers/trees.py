@@ -18,21 +18,18 @@ class Trees(keras.layers.Layer):
     """For each output, the sum of its trees' leaves. All rows go down all trees a level at a time.
 
     The first nodes are the roots. A node's children are neighbours, and a leaf is its own child.
+    Each column is there twice: with gaps that go left, and with gaps that go right.
     """
 
     def __init__(self, *, outputs: int, trees: int, nodes: int, depth: int, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "dtype": "float32"})
         self._sizes = {"outputs": outputs, "trees": trees, "nodes": nodes, "depth": depth}
-        dtypes = {"columns": "int32", "children": "int32"}
-        self._columns, self._children, self._thresholds, self._gap_goes_right, self._values = (
+        dtypes = {"columns": "int32", "children": "int32", "thresholds": None, "values": None}
+        self._columns, self._children, self._thresholds, self._values = (
             self.add_weight(
-                shape=(nodes,),
-                initializer="zeros",
-                dtype=dtypes.get(name),
-                trainable=False,
-                name=name,
+                shape=(nodes,), initializer="zeros", dtype=dtype, trainable=False, name=name
             )
-            for name in ("columns", "children", "thresholds", "gap_goes_right", "values")
+            for name, dtype in dtypes.items()
         )
         self.width, self.built = outputs * trees, True
 
@@ -41,14 +38,11 @@ class Trees(keras.layers.Layer):
 
     def call(self, inputs: Tensor) -> Tensor:
         at = ops.zeros_like(inputs[:, :1], "int32") + ops.arange(self.width, dtype="int32")
+        ends = [ops.where(ops.isnan(inputs), end, inputs) for end in (-np.inf, np.inf)]
+        twice = ops.reshape(ops.stack(ends, axis=2), (-1, 2 * inputs.shape[1]))
         for _ in range(self._sizes["depth"]):
-            values = ops.take_along_axis(inputs, ops.take(self._columns, at), axis=1)
-            thresholds, gap_goes_right = (
-                ops.take(self._thresholds, at),
-                ops.take(self._gap_goes_right, at),
-            )
-            # NaN fails both comparisons.
-            is_right = ops.where(gap_goes_right > 0, ~(values <= thresholds), values > thresholds)
+            values = ops.take_along_axis(twice, ops.take(self._columns, at), axis=1)
+            is_right = values > ops.take(self._thresholds, at)
             at = ops.take(self._children, at) + ops.cast(is_right, "int32")
         leaves = ops.reshape(
             ops.take(self._values, at), (-1, self._sizes["outputs"], self._sizes["trees"])
@@ -67,16 +61,16 @@ def trees_layer(each_output: Sequence[Sequence[Tree]]) -> Trees:
     while waiting:
         node, depth = waiting.popleft()
         if "leaf_value" in node:
-            nodes.append((0, len(nodes), np.inf, False, node["leaf_value"]))
+            nodes.append((0, len(nodes), np.inf, node["leaf_value"]))
             continue
         threshold, child = node["threshold"], len(nodes) + len(waiting) + 1
         # Where it saw no gap, LightGBM takes one for a zero.
         goes_left = node["default_left"] if node["missing_type"] == "NaN" else threshold >= 0
-        nodes.append((node["split_feature"], child, threshold, not goes_left, 0.0))
+        nodes.append((2 * node["split_feature"] + (not goes_left), child, threshold, 0.0))
         waiting += [(node[side], depth + 1) for side in ("left_child", "right_child")]
-    columns, children, thresholds, goes_right, values = np.array(nodes, "float64").T
+    columns, children, thresholds, values = np.array(nodes, "float64").T
     layer = Trees(outputs=len(each_output), trees=most, nodes=len(nodes), depth=depth)
-    layer.set_weights([columns, children, _rounded_down(thresholds), goes_right, values])
+    layer.set_weights([columns, children, _rounded_down(thresholds), values])
     return layer
 
 
