@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
 QUICK = {"hidden_units": 8, "max_epochs": 3, "learning_rate": 0.02, "random_state": 0}
 MONEY = Weighted("recall", by="net amount")
 CAPPED = Constrained(MONEY, at_most={"positive_rate": 0.15})
+BY_ROWS = Constrained("recall", at_most={"positive_rate": 0.15})
 
 
 def payments(seed):
@@ -41,7 +42,7 @@ def money_caught(estimator, frame=NEW):
 
 
 def test_the_rule_weighs_by_a_column(fitted, tmp_path):
-    by_rows = fitted.for_new_goal(Constrained("recall", at_most={"positive_rate": 0.15}))
+    by_rows = fitted.for_new_goal(BY_ROWS)
     assert money_caught(fitted) > money_caught(by_rows) + 0.15
     assert fitted.score(NEW, Y_NEW) == pytest.approx(money_caught(fitted), rel=1e-5)
     assert fitted.report_["positive_rate"]["holds"]
@@ -80,7 +81,8 @@ def test_another_goal_on_a_table_of_numbers(tmp_path):
     second = first.for_new_goal(CAPPED, frame, confidence=None)
     decisions = second.predict(new) == "fraud"
     assert 0.145 < second.report_["positive_rate"]["value"] <= 0.15
-    assert money_caught(second, new) > money_caught(first, new)
+    by_rows = first.for_new_goal(BY_ROWS, confidence=None)
+    assert money_caught(second, new) > money_caught(by_rows, new) + 0.15
     served = Served(second.model_, tmp_path)("serving_default", features=new.to_numpy("float32"))
     np.testing.assert_array_equal(served["decisions"][:, 0], decisions)
     np.testing.assert_array_equal(first.predict(new), before)
