@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from importlib import metadata
 from typing import Any
 
@@ -27,6 +28,19 @@ def read(quick: bool) -> Any:
     rows["late"] = ~(rows["arr_delay"] <= 60)
     rows = rows.sort_values(["month", "day", "sched_dep_time"], kind="stable", ignore_index=True)
     return rows[[*FEATURES, "month", "day", "seats", "late"]][:: 50 if quick else 1]
+
+
+def dated(quick: bool) -> tuple[Any, np.ndarray, np.ndarray]:
+    """As `datasets.read`, with the scheduled departure as a date. May to December are the test."""
+    import pandas as pd
+
+    rows = read(quick)
+    hour, minute = np.divmod(rows["sched_dep_time"], 100)
+    date = pd.to_datetime(rows[["month", "day"]].assign(year=2013, hour=hour, minute=minute))
+    x, y, last = rows[FEATURES].assign(date=date), rows["late"].to_numpy("int32"), 4
+    if os.environ.get("BENCHMARK_HOLDOUT"):
+        x, y, last = x[rows["month"] <= last], y[rows["month"] <= last], 3
+    return x, y, x["date"].dt.month.to_numpy() > last
 
 
 def parts(rows: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -20,8 +20,8 @@ _SMALL_BATCH = 32
 _STEPS_PER_CALL = 10
 # Of an epoch, so that a large table is judged before a whole pass.
 _MOST_STEPS = 1000
-# After this many epochs without a better score, which is three times within the usual patience.
-_SLOW_DOWN_AFTER, _SLOW_DOWN_BY = 3, 0.4
+# The rate falls this many times within the patience, and at the latest after as many stale epochs.
+_SLOW_DOWNS, _SLOW_DOWN_BY = 3, 0.4
 # Fine-tuning takes about this many steps, within these numbers of epochs.
 _FINE_TUNING_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 400, 3, 10
 _WARM_UP = 0.1
@@ -115,7 +115,7 @@ class Recipe:
         return optimizer
 
     def pacing(self, judge: Judge) -> list[keras.callbacks.Callback]:
-        return [] if self.new_optimizer else [_SlowDown(judge)]
+        return [] if self.new_optimizer else [_SlowDown(judge, self.patience)]
 
     def _own_optimizer(self, network: keras.Model, length: Length) -> keras.optimizers.Optimizer:
         decay = 0.1 if self.weight_decay is None else float(self.weight_decay)
@@ -180,11 +180,11 @@ def warm_cosine(rate: float, steps: int) -> keras.optimizers.schedules.LearningR
 class _SlowDown(keras.callbacks.Callback):
     """Lowers the rate as the judge's score stalls."""
 
-    def __init__(self, judge: Judge) -> None:
+    def __init__(self, judge: Judge, patience: int) -> None:
         super().__init__()
-        self._judge = judge
+        self._judge, self._after = judge, int(np.clip(patience // _SLOW_DOWNS, 1, _SLOW_DOWNS))
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         stale, optimizer = self._judge.stale_epochs, self.model.optimizer
-        if stale and stale % _SLOW_DOWN_AFTER == 0:
+        if stale and stale % self._after == 0:
             optimizer.learning_rate = optimizer.learning_rate * _SLOW_DOWN_BY

@@ -23,7 +23,10 @@ from keras_eum._tables.layers.trees import Tree, Trees, trees_layer
 _RATE, _LEAVES, _DEEPEST = 0.1, 31, 10
 # Large tables earn larger trees.
 _ROWS_OF_A_LEAF, _MOST_LEAVES = 2000, 127
-_MOST_ROUNDS, _PATIENCE, _MOST_TREES = 400, 15, 3000
+# On a small table, most of the time goes into trying each bin's edge.
+_ROWS_OF_A_BIN, _FEWEST_BINS, _MOST_BINS = 128, 63, 255
+_MOST_ROUNDS, _PATIENCE, _MOST_TREES = 400, 15, 1500
+_FEW_ROUNDS = 100  # where many outputs leave fewer, the rate doubles
 # Trees for each of more outputs than this would cost more than the networks.
 _MOST_OUTPUTS = 30
 _WEAKNESS = 1.0  # scikit-learn's C
@@ -88,25 +91,28 @@ def _boosted(
     train: Part, held_out: Part, classes: int, outputs: int, seed: int
 ) -> list[list[Tree]]:
     """One class stands for a yes or a no."""
-    leaves = int(np.clip(len(train[1]) // _ROWS_OF_A_LEAF, _LEAVES, _MOST_LEAVES))
-    options: dict[str, Any] = {
+    size, rounds = len(train[1]), min(_MOST_ROUNDS, _MOST_TREES // outputs)
+    options = {
         "objective": "multiclass" if classes > 1 else "binary",
         "num_class": classes,
-    }
-    options |= {"learning_rate": _RATE, "num_leaves": leaves, "max_depth": _DEEPEST, "lambda_l2": 1}
-    options |= {
+        "learning_rate": _RATE if rounds >= _FEW_ROUNDS else 2 * _RATE,
+        "num_leaves": int(np.clip(size // _ROWS_OF_A_LEAF, _LEAVES, _MOST_LEAVES)),
+        "max_bin": int(np.clip(size // _ROWS_OF_A_BIN, _FEWEST_BINS, _MOST_BINS)),
+        "max_depth": _DEEPEST,
+        "lambda_l2": 1,
         "feature_fraction": 0.7,
         "seed": seed,
         "deterministic": True,
         "force_col_wise": True,
+        "verbose": -1,
     }
     rows, others = (
         lightgbm.Dataset(x, y, weight=w / train[2].mean()) for x, y, w in (train, held_out)
     )
     booster = lightgbm.train(
-        options | {"verbose": -1},
+        options,
         rows,
-        min(_MOST_ROUNDS, _MOST_TREES // outputs),
+        rounds,
         valid_sets=[others.set_reference(rows)],
         callbacks=[lightgbm.early_stopping(_PATIENCE, verbose=False)],
     )

@@ -10,52 +10,46 @@ import keras
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_random_state
-from sklearn.utils.multiclass import check_classification_targets, type_of_target
 from sklearn.utils.validation import (
-    check_array,
     check_consistent_length,
     check_is_fitted,
-    column_or_1d,
     validate_data,
 )
 
 from keras_eum import _stored, utilities
 from keras_eum._base import arguments
 from keras_eum._base.backend import to_numpy
-from keras_eum._base.frames import is_frame
 from keras_eum._base.keras_private import seeded_layers
-from keras_eum._base.warn import warn
 from keras_eum._fit import networks, plans
 from keras_eum._fit.batches import Batches, given_rows
 from keras_eum._fit.finishing import Blind, calibrated, ruled
 from keras_eum._fit.fitted import warm_omma
 from keras_eum._fit.recipe import Recipe
 from keras_eum._fit.sources import Source
-from keras_eum._goal.examples import objective_for
-from keras_eum._goal.objective import Objective, views_of
 from keras_eum._rows.arrays import dense
-from keras_eum._rows.context import names_in
 from keras_eum._rows.fingerprints import fingerprint
-from keras_eum._rows.held_out import read_context
 from keras_eum._rows.pairing import check_paired, column_names, in_column_order
-from keras_eum._rows.tasks import Task
-from keras_eum._tables import encoding, fold_encoders, frames, unusable
+from keras_eum._tables import encoding, fold_encoders, frames
 from keras_eum._tables.ensemble import Choice, trained_network
-from keras_eum._tables.model import TableModel, check_complete
+from keras_eum._tables.model import TableModel
 from keras_eum.data._batches import counted_rows
 from keras_eum.layers._rule import margins
 from keras_eum.sklearn import _scoring
+from keras_eum.sklearn._features import ReadsFeatures, weight_names
+from keras_eum.sklearn._labels import ReadsLabels
 from keras_eum.utilities._lookup import UtilityLike
 
-_FLOATS = [np.float64, np.float32]
+# Beside a partner, networks that stop this early do as well. Many classes take longer to learn.
+_RATE, _PATIENCE = 3e-3, 10
+_SHORT_RATE, _SHORT_PATIENCE, _MULTICLASS_PATIENCE = 6e-3, 3, 6
 
 
-class EUMClassifier(ClassifierMixin, BaseEstimator):
-    """Cross-fitted networks for a utility, averaged, calibrated, and with a rule tuned for it.
+class EUMClassifier(ReadsFeatures, ReadsLabels, ClassifierMixin, BaseEstimator):
+    """Cross-fitted networks and boosted trees, averaged, calibrated, and with a tuned rule.
 
-    It is `keras_eum.fit` with a network that suits the table. `X` may be a raw DataFrame, with
-    text, categories, booleans, dates and gaps. `predict` decides for the utility, so it need
-    not be the argmax of `predict_proba`.
+    It is `keras_eum.fit` with a network that suits the table, and a partner for it. `X` may be a
+    raw DataFrame, with text, categories, booleans, dates and gaps. `predict` decides for the
+    utility, so it need not be the argmax of `predict_proba`.
 
     >>> from keras_eum.sklearn import EUMClassifier
     >>> x, y = [[0.0]] * 80 + [[1.0]] * 20, ["ok"] * 80 + ["fraud"] * 20
@@ -78,9 +72,11 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         top_k: For multi-label targets, predict exactly this many labels for each row.
         batch_size: Rows in a batch.
         learning_rate: AdamW's first learning rate; it falls as the validation score stalls.
+            Unless given, 0.006 with `blend`, and otherwise 0.003.
         weight_decay: AdamW's weight decay, of kernels alone.
         max_epochs: The most epochs. An epoch is one pass, but 30 to 1,000 steps.
-        patience: Stop after this many epochs without a better validation score.
+        patience: Stop after this many epochs without a better validation score. Unless given, 3
+            with `blend` (6 for multi-class), and otherwise 10.
         validation_fraction: The share of the rows that a network is blind to.
         random_state: Makes the fit repeatable.
         verbose: 1 shows a line for each network, and 2 for each epoch.
@@ -111,10 +107,10 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         hidden_units: int = 128,
         top_k: int | None = None,
         batch_size: int = 256,
-        learning_rate: float = 3e-3,
+        learning_rate: float | None = None,
         weight_decay: float = 0.1,
         max_epochs: int = 60,
-        patience: int = 10,
+        patience: int | None = None,
         validation_fraction: float = 0.2,
         random_state: Any = None,
         verbose: int = 0,
@@ -200,7 +196,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         if self._task == "multiclass":
             classes = _scoring.scored_classes(self.utility, classes, y)
         options = {"pos_label": pos_label, "classes": classes, "sample_weight": sample_weight}
-        if names := _weight_names(self.utility):
+        if names := weight_names(self.utility):
             options["context"] = encoding.context_in(self._read(X), names, self.model_.columns)
         return _scoring.utility_score(y, predicted, utility=self.utility, **options)
 
@@ -255,22 +251,6 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
         tags.classifier_tags.multi_label = True
         return tags
 
-    def _read(self, X: Any) -> Any:
-        check_is_fitted(self)
-        if self._kinds is not None:
-            return self.model_.table_of(X, self._kinds)
-        X = in_column_order("X", X, self.model_.columns, trusts_numbers=True)
-        table = self._numbers(X, self.model_.inputs[0].dtype, reset=False)
-        self.model_.check_gaps(table, X)
-        return table
-
-    def _numbers(self, X: Any, dtype: Any, *, reset: bool) -> Any:
-        options = {"accept_sparse": "csr", "dtype": dtype, "ensure_all_finite": "allow-nan"}
-        if not is_frame(X):
-            return validate_data(self, X, reset=reset, **options)
-        validate_data(self, X, reset=reset, skip_check_array=True)
-        return check_array(frames.as_numeric(X), **options)
-
     def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any, later: Any) -> None:
         arguments.integer("hidden_units", self.hidden_units, least=1, most=arguments.MOST_UNITS)
         if self.model is not None:
@@ -305,8 +285,7 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
             each: list[encoding.Encoders] = [[] for _ in plan.splits]
             if self.model is None or self._kinds:
                 each = fold_encoders.fitted_encoders(table, kinds, plan.splits, unused)
-            has_partners = bool(self.blend) and self.model is None
-            choice = Choice(self.model, self.from_logits, self.hidden_units, has_partners)
+            choice = Choice(self.model, self.from_logits, self.hidden_units, self._has_partners())
             network, trained = trained_network(each, plan, plain, recipe, choice, rng)
         calibration, blind = calibrated(plan, trained)
         self._blind, self._blind_table = blind.with_context(context), fingerprint(divided)
@@ -318,95 +297,27 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
             self.model_.class_names = json.dumps(in_order.tolist(), default=str)
         self.validation_scores_, self.report_ = trained[0].scores, done.report
 
+    def _has_partners(self) -> bool:
+        return bool(self.blend) and self.model is None
+
     def _recipe(self) -> Recipe:
-        rates = self.batch_size, self.learning_rate, self.weight_decay
-        lengths = self.max_epochs, self.patience
+        short = _MULTICLASS_PATIENCE if self._task == "multiclass" else _SHORT_PATIENCE
+        rate, patience = (_SHORT_RATE, short) if self._has_partners() else (_RATE, _PATIENCE)
+        rate = rate if self.learning_rate is None else self.learning_rate
+        rates = self.batch_size, rate, self.weight_decay
+        lengths = self.max_epochs, patience if self.patience is None else self.patience
         # On a CPU that is no XLA, which gains these networks little, and never frees its code.
         return Recipe(None, *rates, *lengths, "auto", min(int(self.verbose), 2))
-
-    def _table(self, X: Any) -> tuple[Any, frames.Kinds]:
-        """The rows as `model_` takes them, and what their columns are."""
-        kinds = frames.kinds_of(X) if is_frame(X) else {}
-        is_named = frames.needs_names(kinds) or _weight_names(self.utility)
-        self._kinds = kinds if kinds and is_named else None
-        if self._kinds:
-            validate_data(self, X, skip_check_array=True)
-            return frames.read(X, kinds), kinds
-        table = self._numbers(X, _FLOATS, reset=True)
-        if self.model is not None:
-            check_complete(table, X, "`model` gets numbers as they are")
-        return table, kinds
 
     def _validation(self, X: Any, data: Any, size: int) -> Batches:
         given = Source("X", X).beside(data)
         check_paired(X=given.x, y=given.y, sample_weight=given.weights)
         _scoring.check_labels(given.name, given.y)
         y = dense(in_column_order(given.name, given.y, self._label_names))
-        if self._kinds:
-            table = frames.read(given.x, self._kinds)
-        else:
-            table = self._numbers(given.x, _FLOATS, reset=False)
-        if self.model is not None and not self._kinds:
-            check_complete(table, given.x, "`model` gets numbers as they are")
+        table = self._later_table(given.x)
         check_consistent_length(given.x, y)
-        if self._task != "multilabel":
-            if len(unknown := np.setdiff1d(y := column_or_1d(y), self.classes_)):
-                raise ValueError(
-                    f"`validation_data` has the class {unknown.tolist()[0]!r}, which `y` lacks. "
-                    "Leave its rows out, or move some to `X`."
-                )
-            y = np.searchsorted(self.classes_, y)
-            y = y == self._positive if self._task == "binary" else y
-        rows = given_rows(given.name, np.arange(len(y)), y.astype("int32"), given.weights, size)
+        rows = given_rows(given.name, np.arange(len(y)), self._later_labels(y), given.weights, size)
         return replace(rows, x=table)
-
-    def _unused(self, table: Any, y: np.ndarray, names: list[str] | None) -> list[Any]:
-        found = unusable.row_numbers(unusable.columns_in(table), y)
-        for key in found:
-            name = names[key] if names and not self._kinds else key
-            problem = f"Column {name!r} of `X` numbers the rows, which tells nothing about new ones"
-            if self.model is not None and not self._kinds:
-                raise ValueError(f"{problem}, and `model` gets numbers as they are. Drop it.")
-            warn(f"{problem}. It is not used; drop it.")
-        return found
-
-    def _encode(self, y: np.ndarray) -> tuple[np.ndarray, Objective]:
-        check_classification_targets(y)
-        task: Task = "multilabel"
-        if type_of_target(y) == "multilabel-indicator":
-            self.classes_, self._label_dtype = np.arange(y.shape[1]), y.dtype
-        else:
-            self.classes_, y = np.unique(column_or_1d(y, warn=True), return_inverse=True)
-            if len(self.classes_) < 2:
-                raise ValueError(
-                    f"`y` has only one class, {self.classes_.tolist()}. Pass at least two."
-                )
-            task = "binary" if len(self.classes_) == 2 else "multiclass"
-            arguments.check_class_count("y", len(y), len(self.classes_))
-        if task == "binary":
-            positive = _scoring.positive_class(self.utility, self.classes_, self.pos_label)
-            self._positive = self.classes_.tolist().index(positive)
-            y = y == self._positive
-        elif self.pos_label is not None:
-            raise ValueError(
-                f"pos_label={self.pos_label!r} needs two classes, but `y` is {task}. Drop it."
-            )
-        top_k = arguments.optional_integer("top_k", self.top_k, least=1)
-        if top_k and task != "multilabel":
-            raise ValueError(
-                f"top_k={top_k} needs multi-label targets, but `y` is {task}. Drop it."
-            )
-        self._task = task
-        return y.astype("int32"), self._objective(self._goal(self.utility))
-
-    def _goal(self, utility: UtilityLike) -> UtilityLike:
-        positive = self.classes_[self._positive] if self._task == "binary" else None
-        return _scoring.numbered(utility, self.classes_, positive)
-
-    def _objective(self, goal: UtilityLike) -> Objective:
-        goal, columns = utilities.get(goal), 1 if self._task == "binary" else len(self.classes_)
-        options = self._task, columns, self.top_k and int(self.top_k), views_of(goal)
-        return objective_for(goal, *options, has_positions=False)
 
     def _blind_rows(self) -> Blind:
         check_is_fitted(self)
@@ -416,27 +327,10 @@ class EUMClassifier(ClassifierMixin, BaseEstimator):
             )
         return self._blind
 
-    def _context(self, table: Any, goal: UtilityLike, columns: Any) -> dict[str, np.ndarray]:
-        names, numeric = _weight_names(goal), columns or []
-        if self._kinds:
-            numeric = [name for name, one in table.items() if one.dtype != object]
-        if lacking := [name for name in names if name not in numeric]:
-            raise ValueError(
-                f"`Weighted` reads {lacking[0]!r}, so `X` must be a DataFrame with such a column, "
-                f"of numbers or booleans. Received: the numeric columns {numeric!r:.200}."
-            )
-        context = encoding.context_in(table, names, columns)
-        rows = len(context[names[0]]) if names else 0
-        return read_context(context, "X", np.zeros((rows, 1)), rows)
-
     def _known_weights(self, goal: UtilityLike, known: dict[str, Any]) -> list[str]:
-        if lacking := [name for name in _weight_names(goal) if name not in known]:
+        if lacking := [name for name in weight_names(goal) if name not in known]:
             raise ValueError(
                 f"The goal reads {lacking[0]!r}, which `fit` did not keep for the held-out rows. "
                 "Call `for_new_goal(utility, X)` with the table of `fit`."
             )
-        return _weight_names(goal)
-
-
-def _weight_names(utility: UtilityLike) -> list[str]:
-    return names_in(views_of(utilities.get(utility)))
+        return weight_names(goal)

@@ -68,10 +68,11 @@ class Columns(keras.layers.Layer):
         if (zones := settings["zones"]) is not None:
             flat = _checked(flat, settings)
         parts = [flat[name][:, None] for name in settings["numbers"]]
-        for name, *ends in settings["dates"]:
+        for name, first, last in settings["dates"]:
             form = iso.LENIENT if zones is None else iso.ZONED if zones[name] else iso.NAIVE
             minutes = iso.minutes_of(name, flat[name], form, zones and zones[name])
-            parts.append(iso.parts_of(minutes, *ends))
+            has_seasons = zones is None or last - first >= iso.FEWEST_DAYS_FOR_SEASONS
+            parts.append(iso.parts_of(minutes, first, last, has_seasons=has_seasons))
         flags, values = [], [plain(flat[name]) for name, _ in settings["categories"]]
         if values := values + [flat[name] for name, _ in settings["spellings"]]:
             prefixes = tf.constant([f"{j}:" for j in range(len(values))])

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from keras_eum._base.backend import Tensor, after, tf
 
 PARTS = 14
+# In fewer days, a season could only stand for the trend, and would be wrong on all later rows.
+FEWEST_DAYS_FOR_SEASONS = 270
 _DAY = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
 _TIME, _SECONDS = r"[T ]([01]\d|2[0-3]):[0-5]\d", r"(:[0-5]\d(\.\d+)?)?"
 _OFFSET = r" ?(Z|[-+][01]\d:?[0-5]\d)"
@@ -42,10 +44,10 @@ def minutes_of(name: str, text: Tensor, form: str = NAIVE, zone: Zone | None = N
     return tf.where(given, minutes, math.nan)
 
 
-def parts_of(minutes: Tensor, first: float, last: float) -> Tensor:
+def parts_of(minutes: Tensor, first: float, last: float, *, has_seasons: bool) -> Tensor:
     """The trend stops at the ends of the training rows, beyond which it is not known."""
     days = minutes / 1440
-    turns = [2 * math.pi * days / period for period in (1, 365.2425)]
+    turns = [2 * math.pi * days / period for period in (1, 365.2425 if has_seasons else math.inf)]
     waves = [tf.round(1e6 * wave(turn)) / 1e6 for turn in turns for wave in (tf.sin, tf.cos)]
     weekdays = [tf.cast(tf.floor(days) % 7 == day, tf.float64) for day in range(7)]
     trend = tf.where(days < first, tf.constant(first, tf.float64), days)

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_eum._base.backend import Tensor
+from keras_eum._base.backend import Tensor, on_tensorflow, tf
 
 Tree = dict[str, Any]  # a node, as LightGBM's `dump_model` has it
 
@@ -39,15 +39,13 @@ class Trees(keras.layers.Layer):
     def call(self, inputs: Tensor) -> Tensor:
         at = ops.zeros_like(inputs[:, :1], "int32") + ops.arange(self.width, dtype="int32")
         ends = [ops.where(ops.isnan(inputs), end, inputs) for end in (-np.inf, np.inf)]
-        twice = ops.reshape(ops.stack(ends, axis=2), (-1, 2 * inputs.shape[1]))
+        twice = ops.reshape(ops.stack(ends, axis=2), (-1,))
+        starts = 2 * inputs.shape[1] * ops.arange(ops.shape(inputs)[0], dtype="int32")[:, None]
         for _ in range(self._sizes["depth"]):
-            values = ops.take_along_axis(twice, ops.take(self._columns, at), axis=1)
-            is_right = values > ops.take(self._thresholds, at)
-            at = ops.take(self._children, at) + ops.cast(is_right, "int32")
-        leaves = ops.reshape(
-            ops.take(self._values, at), (-1, self._sizes["outputs"], self._sizes["trees"])
-        )
-        return ops.sum(leaves, axis=2)
+            values = _take(twice, starts + _take(self._columns, at))
+            at = _take(self._children, at) + ops.cast(values > _take(self._thresholds, at), "int32")
+        shape = -1, self._sizes["outputs"], self._sizes["trees"]
+        return ops.sum(ops.reshape(_take(self._values, at), shape), axis=2)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **self._sizes}
@@ -72,6 +70,12 @@ def trees_layer(each_output: Sequence[Sequence[Tree]]) -> Trees:
     layer = Trees(outputs=len(each_output), trees=most, nodes=len(nodes), depth=depth)
     layer.set_weights([columns, children, _rounded_down(thresholds), values])
     return layer
+
+
+def _take(values: Any, places: Tensor) -> Tensor:
+    """For single numbers, TensorFlow's `gather_nd` is twice as fast as Keras's `take`."""
+    values = ops.convert_to_tensor(values)
+    return tf.gather_nd(values, places[..., None]) if on_tensorflow() else ops.take(values, places)
 
 
 def _rounded_down(thresholds: np.ndarray) -> np.ndarray:
