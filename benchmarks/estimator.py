@@ -12,11 +12,11 @@ import keras
 import numpy as np
 from sklearn.metrics import f1_score
 
-from benchmarks import datasets, rivals
+from benchmarks import datasets, flights, rivals
 from benchmarks.harness import Benchmark, Record, distinct, f1_and_time, seeds, table, values
 from keras_eum.sklearn import EUMClassifier
 
-RAW = "Adult, raw CSV"
+RAW, FLIGHTS = "Adult, raw CSV", "Flights, by time"
 TASKS = {
     "Adult": ("adult", None),
     RAW: ("adult", None),
@@ -31,10 +31,12 @@ TASKS = {
     "Bibtex": ("bibtex", None),
     "TMC2007": ("tmc2007_500", None),
 }
-OURS, ENTROPY = "`EUMClassifier`", "The same on cross-entropy"
-SINGLE = "The same, one network"
+# Where the rarest classes have a handful of rows.
+LONG_TAILED = ("R52", "Enron")
+OURS, ENTROPY = "`EUMClassifier`", "`EUMClassifier` on cross-entropy"
+ALONE = "Networks alone"
 BAGGED, TUNED = "Rival, bagged", "Rival in `TunedThresholdClassifierCV`"
-METHODS = (OURS, ENTROPY, SINGLE, BAGGED, TUNED)
+METHODS = (OURS, ALONE, ENTROPY, BAGGED, TUNED)
 QUICK_ROWS, QUICK_EPOCHS = 900, 1
 
 
@@ -50,14 +52,14 @@ def jobs(quick: bool) -> list[Record]:
     return [
         {"task": task, "method": method, "seed": seed}
         for seed in seeds(3, quick)
-        for task in ([RAW] if quick else TASKS)
+        for task in ([RAW] if quick else [*TASKS, FLIGHTS])
         for method in METHODS
-        if (task, method) != ("Covtype aspen", SINGLE)  # which gets one network anyway
+        if method != ENTROPY or task in LONG_TAILED or quick
     ]
 
 
 def run(task: str, method: str, seed: int, quick: bool) -> Record:
-    x, y, is_test = datasets.read(*TASKS[task])
+    x, y, is_test = flights.dated(quick) if task == FLIGHTS else datasets.read(*TASKS[task])
     x = datasets.raw_adult()[: len(y)] if task == RAW else x
     train = np.flatnonzero(~is_test)[: QUICK_ROWS if quick else None]
     binary = y.ndim == 1 and y.max() == 1
@@ -66,10 +68,12 @@ def run(task: str, method: str, seed: int, quick: bool) -> Record:
     model = {
         OURS: EUMClassifier(utility, random_state=seed, **small),
         ENTROPY: OnCrossEntropy(utility, random_state=seed, **small),
-        SINGLE: EUMClassifier(utility, random_state=seed, **{**small, "folds": 1}),
-        BAGGED: rivals.Bagged(utility, seed),
-        TUNED: rivals.Tuned(seed),
+        ALONE: EUMClassifier(utility, random_state=seed, blend=False, **small),
+        BAGGED: rivals.Bagged(utility, seed, by_time=task == FLIGHTS),
+        TUNED: rivals.Tuned(seed, by_time=task == FLIGHTS),
     }[method]
+    if task == FLIGHTS and method in (BAGGED, TUNED):
+        x = x.drop(columns="date")  # they have its weekday and time, and would learn days by heart
     if method == TUNED and y.ndim == 1 and not binary:
         return {}
     started = time.process_time()  # a job has one thread, and shares the machine

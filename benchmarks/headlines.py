@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from benchmarks import masks, pretrained, promises, segmenting, steps, suite
-from benchmarks.estimator import ENTROPY, OURS, SINGLE, lead, mean_f1
+from benchmarks.estimator import lead
 from benchmarks.harness import Record, distinct, kept_records, load, values
 
 TIE = 0.015  # what docs/results.md calls noise
@@ -77,25 +77,12 @@ def convergence(records: list[Record]) -> str:
     )
 
 
-def cross_fitting(records: list[Record]) -> str:
-    def gains(other: str) -> list[float]:
-        tasks = dict.fromkeys(values(records, "task", method=other))
-        return [mean_f1(records, task, OURS) - mean_f1(records, task, other) for task in tasks]
-
-    over_one, over_entropy = gains(SINGLE), gains(ENTROPY)
-    return (
-        f"**Cross-fitting helps on small data.** Five networks against one: "
-        f"{np.mean(over_one):+.3f} F1 on average, and up to {max(over_one):+.3f}. Within that "
-        f"recipe, our loss against cross-entropy: {np.mean(over_entropy):+.3f}, from "
-        f"{min(over_entropy):+.3f} to {max(over_entropy):+.3f}."
-    )
-
-
 def rivals(records: list[Record]) -> str:
     leads = {task: lead(records, task) for task in distinct(records, "task")}
     return (
-        f"**Boosted trees and linear models are a match.** Against the better of two tuned "
-        f"rivals, `EUMClassifier` {_tally(leads)}"
+        f"**On tables, networks averaged with trees beat the trees, narrowly.** Against the better "
+        f"of two tuned rivals, `EUMClassifier` gains {np.mean([*leads.values()]):+.3f} F1 on "
+        f"average. It {_tally(leads)}"
     )
 
 
@@ -141,7 +128,6 @@ HEADLINES: tuple[tuple[str, Callable[[list[Record]], str]], ...] = (
     ("masks", mean_dice),
     ("suite", own_gain),
     ("steps", convergence),
-    ("estimator", cross_fitting),
     ("estimator", rivals),
     ("promises", guarantee),
     ("bounds", streams),

@@ -14,7 +14,7 @@ from sklearn.preprocessing import normalize
 from sklearn.utils import check_random_state
 
 import keras_eum as eum
-from keras_eum._fit.folds import split
+from keras_eum._fit.folds import Fold, split
 
 LARGE_ROWS = 250_000
 REGULARIZATION, LEARNING_RATE = 10.0, 0.05
@@ -44,12 +44,17 @@ def rows_of(x: Any, rows: np.ndarray) -> Any:
     return x.iloc[rows] if hasattr(x, "iloc") else x[rows]
 
 
+def latest_fifth(y: np.ndarray) -> Fold:
+    return Fold(*np.split(np.arange(len(y)), [len(y) * 4 // 5]))
+
+
 @dataclass
 class Bagged:
-    """On the estimator's own folds, with its averaging, calibration and rule."""
+    """On all of the estimator's folds, with its averaging, calibration and rule."""
 
     utility: str
     seed: int
+    by_time: bool = False
 
     def fit(self, x: Any, y: np.ndarray) -> None:
         x, model = prepared(x), model_for(x, self.seed)
@@ -57,6 +62,7 @@ class Bagged:
         self.classes = y.max() + 1
         rng = np.random.default_rng(check_random_state(self.seed).randint(2**31 - 1))
         folds = split(sparse.csr_matrix(y) if y.ndim == 2 else y, None, None, 0.2, rng)
+        folds = [latest_fifth(y)] if self.by_time else folds
         self.members = [
             [
                 clone(model).fit(rows_of(x, train), labels) if labels.any() else None
@@ -93,11 +99,12 @@ class Tuned:
     """scikit-learn's threshold for each label, from five folds, and then a fit on all rows."""
 
     seed: int
+    by_time: bool = False
 
     def fit(self, x: Any, y: np.ndarray) -> None:
         x, model = prepared(x), model_for(x, self.seed)
         # Large tables get one split, as the others do.
-        folds = 0.2 if x.shape[0] > LARGE_ROWS else 5
+        folds = [latest_fifth(y)] if self.by_time else 0.2 if x.shape[0] > LARGE_ROWS else 5
         tuned = TunedThresholdClassifierCV(model, scoring="f1", cv=folds, random_state=self.seed)
         self.models = [
             clone(tuned if labels.sum() >= 5 else model).fit(x, labels) if labels.any() else None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from sklearn.datasets import make_classification
 
 import keras_eum as eum
 from benchmarks import datasets, timing, training
-from benchmarks.harness import Benchmark, Record, table
+from benchmarks.harness import Benchmark, Record, seeds, table
 from keras_eum._fit.networks import layers_in
 from keras_eum.sklearn import EUMClassifier
 
@@ -198,12 +197,41 @@ def pipeline_memory(quick: bool) -> Lines:
     ]
 
 
+TIMED_FIT = """
+import time
+from sklearn.datasets import make_classification
+from sklearn.metrics import f1_score
+from keras_eum.sklearn import EUMClassifier
+
+x, y = make_classification(3 * {rows}, 100, n_informative=20, weights=[0.9], random_state=0)
+started = time.perf_counter()
+fitted = EUMClassifier("f1", random_state={seed}, **{options}).fit(x[:{rows}], y[:{rows}])
+print(time.perf_counter() - started, f1_score(y[{rows}:], fitted.predict(x[{rows}:])))
+"""
+RELEASE = "5600fb7"  # 0.2.0
+
+
+def fit_in(folder: Path | str, **settings: Any) -> list[float]:
+    """Seconds and test F1, in a new process, of the package in that folder."""
+    command = [sys.executable, "-c", TIMED_FIT.format(**settings)]
+    return list(map(float, subprocess.check_output(command, cwd=folder).split()))
+
+
 def default_fit(quick: bool) -> Lines:
     rows, options = (300, {"max_epochs": 1, "folds": 2}) if quick else (10_000, {})
+    root = Path(__file__).parents[1]
+    with tempfile.TemporaryDirectory() as old:
+        if not quick:  # which has to run without the history
+            files = subprocess.check_output(["git", "archive", RELEASE, "keras_eum"], cwd=root)
+            subprocess.run(["tar", "-x"], input=files, cwd=old, check=True)
+        runs = [
+            [fit_in(one, rows=rows, seed=seed, options=options) for one in (root, old)[: 2 - quick]]
+            for seed in seeds(5, quick)
+        ]
+    (seconds, f1), (before, f1_before) = np.mean(runs, axis=0)[[0, -1]]
     x, y = make_classification(rows, 100, n_informative=20, weights=[0.9], random_state=0)
-    started = time.perf_counter()
     classifier = EUMClassifier("f1", random_state=0, **options).fit(x, y)
-    seconds, network = time.perf_counter() - started, classifier.model_.layers[0]
+    network = classifier.model_.layers[0]
     members = [one for one in layers_in(network) if one.name.startswith("member_")]
     features, whole = tf.constant(x, tf.float32), tf.function(classifier.model_)
     alone = [tf.function(member) for member in members]
@@ -211,8 +239,11 @@ def default_fit(quick: bool) -> Lines:
         {"whole": lambda: whole(features), "members": lambda: [one(features) for one in alone]}, 15
     )
     return [
-        [f"`EUMClassifier().fit` on {rows:,} rows of 100 columns", f"{seconds:.0f} s"],
-        ["Its `model_`, over the sum of its networks", f"{took['whole'] / took['members']:.2f}"],
+        [
+            f"`EUMClassifier().fit` on {rows:,} rows of 100 columns, over release 0.2.0's",
+            f"{seconds / before:.2f} ({seconds:.1f} s; F1 {f1:.3f} against {f1_before:.3f})",
+        ],
+        ["Its `model_`, trees and all, over its networks", f"{took['whole'] / took['members']:.2f}"],
     ]
 
 

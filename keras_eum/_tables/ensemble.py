@@ -1,5 +1,6 @@
 """Trains the estimator's networks and their partners, and joins them into one network."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -22,6 +23,9 @@ from keras_eum._tables.layers.standardize import Standardize
 from keras_eum.layers._ensembles import MeanOfMembers
 from keras_eum.layers._gap_check import GapCheck
 
+# Further folds add little once these many hold out so many rows of each class or label.
+_FEWEST_FOLDS, _ENOUGH_HELD_OUT = 3, 500
+
 
 class Choice(NamedTuple):
     """The estimator's options for its members."""
@@ -30,6 +34,14 @@ class Choice(NamedTuple):
     from_logits: bool | None
     hidden_units: int
     has_partners: bool
+
+
+def shortened(plan: Plan, objective: Objective) -> Plan:
+    """Without the folds that the rule has no need of."""
+    y = plan.splits[0].held_out.labels()[0]
+    counts = y.sum(axis=0) if y.ndim > 1 else np.bincount(y, minlength=max(2, objective.num_labels))
+    needed = math.ceil(_ENOUGH_HELD_OUT / max(1, counts.min()))
+    return plan._replace(splits=plan.splits[: max(_FEWEST_FOLDS, needed)])
 
 
 def trained_network(

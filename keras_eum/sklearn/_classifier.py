@@ -30,7 +30,7 @@ from keras_eum._rows.arrays import dense
 from keras_eum._rows.fingerprints import fingerprint
 from keras_eum._rows.pairing import check_paired, column_names, in_column_order
 from keras_eum._tables import encoding, fold_encoders, frames
-from keras_eum._tables.ensemble import Choice, trained_network
+from keras_eum._tables.ensemble import Choice, shortened, trained_network
 from keras_eum._tables.model import TableModel
 from keras_eum.data._batches import counted_rows
 from keras_eum.layers._rule import margins
@@ -279,6 +279,8 @@ class EUMClassifier(ReadsFeatures, ReadsLabels, ClassifierMixin, BaseEstimator):
         # Networks only have to give probabilities, which the rule then weighs.
         plain = self._objective("f1") if context else objective
         plan = plans.make_plan(given, validation, groups, plain, holding, rng, times=times, x=X)
+        if self._has_partners() and not (holding.folds or holding.splitter):
+            plan = shortened(plan, plain)
         plans.check_certifiable(plain, plan)
         unused = self._unused(table, y, column_names(X))
         with seeded_layers(seed):
