@@ -243,7 +243,7 @@ def default_fit(quick: bool) -> Lines:
             f"`EUMClassifier().fit` on {rows:,} rows of 100 columns, over release 0.2.0's",
             f"{seconds / before:.2f} ({seconds:.1f} s; F1 {f1:.3f} against {f1_before:.3f})",
         ],
-        ["Its `model_`, trees and all, over its networks", f"{took['whole'] / took['members']:.2f}"],
+        ["Its `model_`, over its networks alone", f"{took['whole'] / took['members']:.2f}"],
     ]
 
 

@@ -20,7 +20,8 @@ def is_pandas(x: Any) -> bool:
 
 
 def names_of(frame: Any) -> list[str]:
-    return [str(name) for name in getattr(frame, "column_names", None) or frame.columns]
+    names = frame.column_names if dependencies.is_pyarrow_table(frame) else frame.columns
+    return list(map(str, names))
 
 
 def columns_of(frame: Any, argument: str = "X") -> dict[str, nw.Series]:
@@ -43,7 +44,7 @@ def as_floats(column: nw.Series) -> np.ndarray:
     """With NaN for a gap."""
     if is_pandas(native := column.to_native()):
         return native.to_numpy("float64", na_value=np.nan)
-    return np.asarray(column.cast(nw.Float64).to_numpy(), "float64")
+    return np.asarray(column.to_numpy(), "float64")
 
 
 def unwrapped(x: Any) -> Any:

@@ -4,29 +4,25 @@ import warnings
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
 from keras_eum._fit.folds import Fold
 from keras_eum._fit.halves import drawn_apart
 
-# Rows are in order of time if it takes this many values, and follows their places so closely.
-_FEWEST_TIMES, _IN_ORDER = 5, 0.95
 
-
-def are_in_order(times: np.ndarray) -> bool:
-    """Either way round, and with some rows late."""
-    known = times[~np.isnan(times)]
-    if 2 * len(known) < len(times) or len(np.unique(known)) < _FEWEST_TIMES:
-        return False
-    return bool(abs(stats.spearmanr(known, np.arange(len(known))).statistic) > _IN_ORDER)
+def can_follow(times: np.ndarray, units: np.ndarray, shares: list[float]) -> bool:
+    """Whether whole groups make up about each of those shares of the latest rows."""
+    for share in shares:
+        if len(np.unique(_starts(times, units))) <= len(shares):
+            return False
+        by_group, by_row = (latest(times, one, share) for one in (units, np.arange(len(units))))
+        if (by_group & by_row).sum() < max(by_group.sum(), by_row.sum()) / 2:
+            return False
+    return True
 
 
 def latest(times: np.ndarray, units: np.ndarray, share: float) -> np.ndarray:
     """Which rows are about that share. A group goes by its first row, and no moment is split."""
-    numbers = np.unique(units, return_inverse=True)[1]
-    starts = np.full(numbers.max() + 1, np.inf)
-    np.fmin.at(starts, numbers, times)
-    own = np.where(np.isinf(starts), -np.inf, starts)[numbers]
+    own = _starts(times, units)
     cuts, rows = np.unique(own, return_counts=True)
     if len(cuts) < 2:
         raise ValueError(
@@ -37,12 +33,21 @@ def latest(times: np.ndarray, units: np.ndarray, share: float) -> np.ndarray:
     return own >= cuts[1 + abs(later - share * len(own)).argmin()]
 
 
+def _starts(times: np.ndarray, units: np.ndarray) -> np.ndarray:
+    numbers = np.unique(units, return_inverse=True)[1]
+    starts = np.full(numbers.max() + 1, np.inf)
+    np.minimum.at(starts, numbers, times)
+    return starts[numbers]
+
+
 def folds_of(splitter: Any, x: Any, y: Any, ids: np.ndarray | None) -> list[Fold]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The groups parameter is ignored")
         found = [Fold(*map(np.asarray, pair)) for pair in splitter.split(x, y, ids)]
     units = np.arange(y.shape[0]) if ids is None else ids
-    if not found or any(np.isin(units[own], units[train]).any() for train, own in found):
+    if not found:
+        raise ValueError("`folds` has no fold. A generator is spent after one fit: pass a list.")
+    if any(np.isin(units[own], units[train]).any() for train, own in found):
         raise ValueError(
             f"`folds` must hold out rows, and put no row or group on both sides. Received: "
             f"folds={splitter!r:.200}. Beside `groups`, pass one such as GroupKFold()."

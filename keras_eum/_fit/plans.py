@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.model_selection import check_cv
 
 from keras_eum._base import arguments
+from keras_eum._base.warn import warn
 from keras_eum._fit import orders
 from keras_eum._fit.batches import PREDICTED_BATCHES, Batches
 from keras_eum._fit.folds import Fold, check_tunable, positives_in, split
@@ -20,6 +21,8 @@ from keras_eum.data._strata import read_strata
 from keras_eum.decisions._certify import check_enough_rows
 from keras_eum.decisions._problem import Problem
 from keras_eum.utilities import Constrained, Utility
+
+_ROWS_OF_A_NEW_CLASS = 20
 
 
 class Holding(NamedTuple):
@@ -99,6 +102,10 @@ def make_plan(
     if ids is None and (given.positions or not holding.find_copies):
         ids = np.arange(divided.y.shape[0])
     times = None if validation or own_folds else times
+    shares = [holding.fraction, holding.fraction * (2 - holding.fraction)]
+    shares = shares[: 2 if holding.confidence else 1]
+    if times is not None and groups is not None:
+        times = _unless_groups_span(times, divided.rows, units, shares)
     if holding.confidence is not None:
         if own_folds:
             drawn = orders.apart_from(own_folds, divided.rows, units, holding.fraction, rng)
@@ -126,6 +133,8 @@ def make_plan(
         folds = split(strata(divided), units, holding.folds, holding.fraction, rng)
     if own_folds or times is not None:
         _check_sides(strata(divided), folds, holding.splitter)
+    if times is not None:
+        _check_no_class_is_new(given.y[given.rows], given.y[divided.rows[folds[0].train]])
     splits = [
         Split(divided.only(divided.rows[train]), divided.only(divided.rows[own], size), apart)
         for train, own in folds
@@ -157,6 +166,19 @@ def _own_folds(
     return orders.folds_of(holding.splitter, x, given.y, ids)
 
 
+def _unless_groups_span(
+    times: np.ndarray, rows: np.ndarray, units: np.ndarray, shares: list[float]
+) -> np.ndarray | None:
+    if orders.can_follow(times[rows], units, shares):
+        return times
+    warn(
+        "The rows are in order of time, but `groups` last through most of it, so whole groups are "
+        "held out: the report then speaks of new groups in the same period. If new rows will be "
+        "later ones of these groups, drop `groups`."
+    )
+    return None
+
+
 def _check_sides(strata: Any, folds: list[Fold], splitter: Any) -> None:
     held_out = np.unique(np.concatenate([np.zeros(0, int), *(fold.held_out for fold in folds)]))
     if not all(positives_in(strata[rows]) for rows in (held_out, *(fold.train for fold in folds))):
@@ -167,6 +189,19 @@ def _check_sides(strata: Any, folds: list[Fold], splitter: Any) -> None:
             "folds=StratifiedKFold(shuffle=True)."
         )
     check_tunable("y", strata[held_out])
+
+
+def _check_no_class_is_new(y: np.ndarray, trained: np.ndarray) -> None:
+    if y.ndim > 1:
+        unseen = y.sum(axis=0) * ~trained.any(axis=0)
+    else:
+        unseen = np.bincount(y[~np.isin(y, trained)], minlength=1)
+    if unseen.max() >= _ROWS_OF_A_NEW_CLASS:
+        raise ValueError(
+            f"The latest rows are held out, and `classes_[{unseen.argmax()}]` has all of "
+            f"its {unseen.max():,} rows there, so nothing would learn it. Pass a lower "
+            "`validation_fraction`; or if the order does not matter, folds=KFold(shuffle=True)."
+        )
 
 
 def _without_copies(

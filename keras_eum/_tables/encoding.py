@@ -104,7 +104,7 @@ def _network(inputs: Any, outputs: Any) -> keras.Model:
 
 def _column_input(name: str, values: np.ndarray) -> Any:
     dtype = "string" if values.dtype == object else "float64"
-    return keras.Input((), dtype=dtype, name=name.replace("/", "_") or None)
+    return keras.Input((), dtype=dtype, name=name.replace("/", "_slash_") or None)
 
 
 def _through(encoders: Encoders, rows: Any) -> np.ndarray:

@@ -15,7 +15,7 @@ from keras_eum._base.backend import on_host
 from keras_eum._fit.plans import Split
 from keras_eum._tables import encoding, frames
 from keras_eum._tables.scaling import fitted_scaling
-from keras_eum._tables.unusable import gaps_in
+from keras_eum._tables.unusable import are_gaps, columns_in
 from keras_eum._tables.vocabularies import coded_columns, fitted_columns, targets_of
 from keras_eum.data._lookup import lookup
 
@@ -29,9 +29,10 @@ def fitted_encoders(
     codes = {place for place, name in enumerate(numbers) if kinds[name].name == "code"}
     tables = table, splits[0].held_out.x
     has_gaps = is_raw or any(np.isnan(t.data if sparse.issparse(t) else t).any() for t in tables)
-    complete = [name for name in kinds if not gaps_in(table[name]).any()] if is_raw else []
+    complete = [key for key, values in columns_in(table).items() if not any(are_gaps(values))]
     options: dict[str, Any] = {"fill_gaps": has_gaps, "exact": is_raw}
     options["unused"] = list(map(numbers.index, unused)) if is_raw else unused
+    options["complete"] = complete if has_gaps and not is_raw else []
     found: list[encoding.Encoders] = []
     for train, *_ in splits:
         rows, targets = encoding.rows_of(table, train.rows), targets_of(train.y[train.rows])

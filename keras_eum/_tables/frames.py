@@ -13,15 +13,16 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from keras_eum._base.frames import as_floats, columns_of, holds_numbers, is_frame, names_of
-from keras_eum._fit.orders import are_in_order
 from keras_eum._rows.arrays import is_gap
 from keras_eum._tables import spellings, zones
+from keras_eum._tables.layers.dates import LENIENT
 from keras_eum._tables.spellings import Unclear
 
 _WORDY = ("Interval", "time", "UUID")
 _EXACT_DIGITS = 15  # in a float64
 # With this share of numbers or dates among its values, a column's others are mistakes.
 _MOSTLY, _FEWEST_VALUES = 0.9, 10
+_MOST_MEASURES = 50
 
 
 class Kind(NamedTuple):
@@ -87,15 +88,6 @@ def read(frame: Any, kinds: Kinds) -> dict[str, np.ndarray]:
     return table
 
 
-def times_in_order(table: Any, kinds: Kinds) -> np.ndarray | None:
-    """Those of a date column that the rows are sorted by."""
-    for name in (name for name, kind in kinds.items() if kind.name == "date"):
-        times = (table[name].astype("M8[m]") - np.datetime64(0, "m")) / np.timedelta64(1, "m")
-        if are_in_order(times):
-            return times
-    return None
-
-
 def holds_text(frame: Any, name: str) -> bool:
     column = _Column(frame[name] if isinstance(frame, dict) else columns_of(frame)[name])
     return not column.is_numeric and any(isinstance(one, str) for one in column.distinct)
@@ -123,6 +115,11 @@ class _Column:
             return Kind("text")
         mark = spellings.decimal_mark(self._texts)
         if not self._mostly(lambda text: spellings.number(text, mark) is not None, typed):
+            # With few values, such as "36 months", they do as categories.
+            if len(self._texts) > _MOST_MEASURES and self._mostly(spellings.has_unit):
+                raise Unclear(
+                    next(filter(spellings.has_unit, self._texts)), "numbers without a unit"
+                )
             return Kind("text")
         whole = [str(one) for one in typed if isinstance(one, int)]
         whole += [text for text in self._texts if text.isascii() and text.isdigit()]
@@ -142,6 +139,7 @@ class _Column:
             values = self._floats()
         else:
             mark = self._mark(kind.decimal_mark)
+            spellings.check_one_currency(self._texts)
             values = self._each(lambda one: _number(one, mark), np.nan, "float64")
         if np.isinf(values).any():
             raise Unclear(values[np.isinf(values)][0].item(), "finite numbers")
@@ -166,6 +164,9 @@ class _Column:
         clock = kind.zone and zones.named(kind.zone)
 
         def written(value: Any) -> str:
+            # Release 0.2.0 trained on the text up to the minutes, and took 01:20 PM for 01:20.
+            if not (kind.is_strict or clock) and re.fullmatch(LENIENT, str(value).strip()):
+                return str(value)
             if (found := _moment(value, order)) is None:
                 return ""
             if found.tzinfo and clock is None and kind.is_strict:

@@ -16,7 +16,7 @@ from keras_eum._rows.pairing import column_names, in_column_order
 from keras_eum._tables import encoding, frames
 from keras_eum._tables.layers.columns import EMPTY, FEWEST_EMPTY_ROWS, Columns
 from keras_eum._tables.layers.standardize import Standardize
-from keras_eum._tables.unusable import columns_in, gaps_in
+from keras_eum._tables.unusable import are_gaps, columns_in
 from keras_eum.layers._chain import Chain
 from keras_eum.layers._rule import context_names
 
@@ -98,11 +98,9 @@ class TableModel(Chain):
         """Of a matrix."""
         if not self.fills_gaps:
             return check_complete(table, given, "`fit` saw no gap")
-        seen = {
-            j for one in self.layers[0].layers if isinstance(one, Standardize) for j in one.gaps
-        }
-        names = column_names(given) or range(table.shape[1])
-        _check_not_empty({names[j]: one for j, one in columns_in(table).items() if j not in seen})
+        scaling = next(one for one in self.layers[0].layers if isinstance(one, Standardize))
+        names, columns = column_names(given) or range(table.shape[1]), columns_in(table)
+        _check_not_empty({names[j]: columns[j] for j in scaling.complete if j in columns})
 
     def _check_columns(self, x: Any, table: dict[str, np.ndarray]) -> None:
         settings = next(
@@ -111,11 +109,12 @@ class TableModel(Chain):
         _check_not_empty({name: table[name] for name in settings["complete"]})
         for name, known in settings["categories"] if settings["zones"] is not None else ():
             given = set(table[name]) - {""}
-            is_named = not any(one.isdigit() for one in known) or any(
-                len(one) > 15 for one in known
-            )
-            is_unknown = given and is_named and not {one.lower() for one in given} & set(known)
-            if is_unknown and not frames.holds_text(x, name):
+            unknown = {one.lower() for one in given} - set(known)
+            is_named = 2 * sum(map(str.isdigit, known)) < len(known)
+            is_rounded = any(len(one) > 15 for one in known) and len(unknown) == len(given)
+            has_zeros = any(map(str.isdigit, dict(settings["spellings"]).get(name, ())))
+            is_lost = (unknown and (is_named or is_rounded)) or (given and has_zeros)
+            if is_lost and not frames.holds_text(x, name):
                 raise ValueError(
                     f"Column {name!r} of `X` must hold text as in `fit`, such as {known[0]!r}. "
                     f"Received: {min(given)}, which is no text. Read that column as text."
@@ -127,7 +126,7 @@ class TableModel(Chain):
 
 def _check_not_empty(columns: dict[Any, np.ndarray]) -> None:
     for name, values in columns.items():
-        if len(values) >= FEWEST_EMPTY_ROWS and gaps_in(values).all():
+        if len(values) >= FEWEST_EMPTY_ROWS and all(are_gaps(values)):
             raise ValueError(f"Column {name!r} of `X` {EMPTY}")
 
 

@@ -80,7 +80,7 @@ def in_place_of(trained: Trained, partner: keras.layers.Layer, x: Any) -> Traine
 
 def _of_label(part: Part, j: int) -> Part:
     x, y, weights = part
-    return x, y if y.ndim == 1 else y[:, j], weights if weights.ndim == 1 else weights[:, j]
+    return x, y if y.ndim == 1 else y[:, j], weights
 
 
 def _base_rate(part: Part, j: int) -> float:

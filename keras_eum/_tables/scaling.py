@@ -26,6 +26,7 @@ def fitted_scaling(
     *,
     codes: Sequence[int] = (),
     unused: Sequence[int] = (),
+    complete: Sequence[int] = (),
     fill_gaps: bool = False,
     exact: bool = False,
 ) -> Standardize:
@@ -43,6 +44,7 @@ def fitted_scaling(
         bag=np.flatnonzero(in_bag & is_bag).tolist(),
         levels=list(dict.fromkeys(levels + markers)),
         markers=markers,
+        complete=list(complete),
         gaps=np.flatnonzero(has_gap).tolist() if fill_gaps or has_gap.any() else None,
         dtype="float64" if exact or _blurred(centres, spreads).any() else "float32",
     )

@@ -8,11 +8,12 @@ from typing import Any
 
 from dateutil import parser
 
-_GAPS = {"", "?", "-", "na", "n/a", "nan", "nat", "none", "null", "missing", "unknown", "<na>"}
-_GAPS |= {"#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # a spreadsheet's
+GAPS = {"", "?", "-", "na", "n/a", "nan", "nat", "none", "null", "missing", "unknown", "<na>"}
+GAPS |= {"#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # a spreadsheet's
 _TRUTHS = {"true": 1.0, "false": 0.0}
 _AROUND = re.compile(
-    r"(?P<open>\()?(?P<sign>[-+])?(?:[$€£¥] ?)?(?P<rest>.*?)(?: ?[$€£¥])?(?P<share> ?%)?(?(open)\))"
+    r"(?P<open>\()?(?P<sign>[-+])?(?:[$€£¥] ?)?(?P<rest>.*?)(?P<owed>-)?(?: ?[$€£¥])?"
+    r"(?P<share> ?%)?(?(open)\))"
 )
 _DIGITS = {
     mark: re.compile(
@@ -21,15 +22,24 @@ _DIGITS = {
     )
     for mark, group in (".,", ",.")
 }
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+_MONTH = r"(?:(?:jan|febr?)(?:uary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+_MONTH += r"|oct(?:ober)?|(?:sept?|nov|dec)(?:ember)?)\.?"
 _DAY = r"\d\d?(?:st|nd|rd|th)?"
+_WEEKDAY = r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? "
 _DATE = re.compile(
-    rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?:\d{{4}}(?P<a>[-/.])\d\d?(?P=a)\d\d?"
+    rf"{_WEEKDAY}{_MONTH} \d\d? [\d:]{{8}} \d{{4}}"
+    rf"|(?:{_WEEKDAY})?(?:\d{{4}}(?P<a>[-/.])(?:\d\d?|{_MONTH})(?P=a)\d\d?"
     r"|(?P<first>\d\d?)(?P<b>[-/.])(?P<second>\d\d?)(?P=b)(?P<year>\d{4}|\d\d)"
-    rf"|{_DAY}[-. ]+{_MONTH}[-, ]+\d{{4}}|{_MONTH} {_DAY},? \d{{4}})(?:(?:t|,? )\d\d?:\d\d.*)?",
+    rf"|(?:{_DAY}[-/. ]*{_MONTH}[-/, ]*|{_MONTH} {_DAY},? )(?P<named_year>\d{{4}}|\d\d))"
+    r"(?P<clock>(?:t|,? |:| at )\d\d?[:.]\d\d.*)?"
+    rf"|(?:19|20)\d\d-(?:0[1-9]|1[0-2])|{_MONTH}[- ]\d{{4}}|\d{{8}}t\d{{4,6}}z?",
     re.IGNORECASE,
 )
+_WITH_UNIT = re.compile(r"[-+]?[\d.,]+ [^\d ]{1,8}|[A-Z]{3} -?[\d.,]+[.,]\d+")
 _LONGEST = 60
+_APART = "dates that tell day, month and year apart, such as '2024-03-31'"
+_FIRST_DAY = datetime(2000, 1, 1)  # for a month alone, where dateutil would take today's day
 
 
 class Unclear(ValueError):
@@ -41,7 +51,7 @@ def tidy(text: str) -> str:
 
 
 def is_gap(text: str) -> bool:
-    return text.lower() in _GAPS
+    return text.lower() in GAPS
 
 
 def number(text: str, mark: str) -> float | None:
@@ -52,19 +62,33 @@ def number(text: str, mark: str) -> float | None:
     if not (around and _DIGITS[mark].fullmatch(around["rest"])):
         return None
     size = float(re.sub(rf"[^-+\w{mark}]", "", around["rest"]).replace(",", "."))
-    is_negative = around["open"] or around["sign"] == "-"
+    is_negative = around["open"] or around["owed"] or around["sign"] == "-"
     return (-size if is_negative else size) / (100 if around["share"] else 1)
 
 
-def decimal_mark(texts: Iterable[str]) -> str:
+def decimal_mark(texts: list[str]) -> str:
     """The one that reads most of them. A point is taken for one unless other values rule it out."""
     marked = [text for text in texts if "," in text or "." in text]
+    # Beside 980, one would not write a fraction as 1.250.
+    padded = [text for text in marked if text.endswith("0")]
+    if padded and len(marked) < len(texts) and all(map(_GROUPED.fullmatch, marked)):
+        raise Unclear(padded[0], "numbers in which a point is plainly a decimal mark, or is not")
     if not any("," in text for text in marked) and not any(one.count(".") > 1 for one in marked):
         return "."
     points, commas = (sum(number(text, mark) is not None for text in marked) for mark in ".,")
     if points == commas == len(marked):
         raise Unclear(marked[0], "numbers in which a comma is plainly a decimal mark, or is not")
     return "," if commas > points else "."
+
+
+def has_unit(text: str) -> bool:
+    return len(text) <= _LONGEST and bool(_WITH_UNIT.fullmatch(text))
+
+
+def check_one_currency(texts: list[str]) -> None:
+    by_sign = {sign: text for text in texts for sign in "$€£¥" if sign in text}
+    if len(by_sign) > 1:
+        raise Unclear(list(by_sign.values())[1], "amounts in one currency")
 
 
 def is_date(text: str) -> bool:
@@ -84,12 +108,17 @@ def day_is_first(texts: Iterable[str]) -> bool | None:
 def moment(text: str, day_first: bool | None) -> datetime:
     if not (is_date(text) and (found := _DATE.fullmatch(text))):
         raise Unclear(text, "dates, or text such as '2024-03-31'")
+    if len(found["named_year"] or "") == 2:
+        raise Unclear(text, _APART)
     whole = text
+    if found["clock"]:  # which may be written 13.20
+        clock = re.sub(r"^\D+(\d\d?)[:.](\d\d)(?:[:.](\d\d))?", _with_colons, found["clock"])
+        whole = text[: found.start("clock")] + clock
     if found["first"]:
         day, month = (int(found[key]) for key in ("first", "second")[:: 1 if day_first else -1])
         if len(found["year"]) == 2 or (day_first is None and day != month):
-            raise Unclear(text, "dates that tell day, month and year apart, such as '2024-03-31'")
-        whole = f"{found['year']}-{month:02}-{day:02}{text[found.end('year') :]}"
+            raise Unclear(text, _APART)
+        whole = f"{found['year']}-{month:02}-{day:02}{whole[found.end('year') :]}"
     try:
         return datetime.fromisoformat(whole)
     except ValueError:
@@ -98,9 +127,14 @@ def moment(text: str, day_first: bool | None) -> datetime:
         if (found["first"] and month > 12) or re.match(r"\d{4}\D(1[3-9]|[2-9]\d)\D", whole):
             raise ValueError  # dateutil would swap it with the day
         # It would also take GMT+3 for three hours behind, as POSIX does.
-        return parser.parse(re.sub(r"(?:UTC|GMT)(?=[-+])", "", whole), tzinfos=_offset)
+        whole = re.sub(r"(?:UTC|GMT)(?=[-+])", "", whole)
+        return parser.parse(whole, default=_FIRST_DAY, tzinfos=_offset)
     except (ValueError, OverflowError):
         raise Unclear(text, "real dates in one order, and any zone as an offset") from None
+
+
+def _with_colons(found: re.Match[str]) -> str:
+    return " " + ":".join(filter(None, found.groups()))
 
 
 def _offset(name: str | None, seconds: int | None) -> Any:

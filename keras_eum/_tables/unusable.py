@@ -1,42 +1,52 @@
 """Columns that would mislead: the rows' own numbers, and those that come empty."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+from keras_eum._tables import spellings
+
 _FEWEST_ROWS = 50
+_NEARLY_ALL = 0.9  # since rows get copied, and numbers lost
 
 
 def row_numbers(columns: dict[Any, np.ndarray], y: Any) -> list[Any]:
-    """Distinct whole numbers that fill most of a range, or rise through rows sorted by label.
+    """Whole numbers that count through the rows, fill a range, or rise in rows sorted by label.
 
     They tell where a row stood, which new rows do not repeat.
     """
-    if len(columns) < 2 or y.shape[0] < _FEWEST_ROWS:
+    if len(columns) < 2:
         return []
-    is_sorted = y.ndim == 1 and np.count_nonzero(np.diff(y)) < len(np.unique(y))
+    is_sorted = y.ndim == 1 and np.count_nonzero(np.diff(y)) < _FEWEST_ROWS / 5
 
     def is_number(values: np.ndarray) -> bool:
-        if values.dtype == object or len(np.unique(values[:_FEWEST_ROWS])) < _FEWEST_ROWS:
+        if values.dtype == object or (values[:_FEWEST_ROWS] % 1 > 0).any():
             return False
-        if not (values % 1 == 0).all() or len(np.unique(values)) < len(values):
+        values = values[~np.isnan(values)]
+        distinct, rows = np.unique(values, return_counts=True)
+        # A count may start again, where a few tables were joined.
+        if len(distinct) < max(_FEWEST_ROWS, y.shape[0] / 4) or (distinct % 1).any():
             return False
-        rises = abs(np.sign(np.diff(values)).sum()) == len(values) - 1
-        return bool(np.ptp(values) < 2 * len(values) or (rises and is_sorted))
+        steps = np.diff(values)
+        counts = max(np.mean(steps == 1), np.mean(steps == -1)) > 0.5
+        fills = np.ptp(distinct) < 2 * len(distinct) and (rows == 1).sum() > _NEARLY_ALL * len(
+            values
+        )
+        return bool(counts or fills or (is_sorted and abs(np.sign(steps).mean()) > _NEARLY_ALL))
 
     return [name for name, values in columns.items() if is_number(values)]
 
 
 def columns_in(table: Any) -> dict[Any, np.ndarray]:
-    return (
-        {}
-        if sparse.issparse(table)
-        else table
-        if isinstance(table, dict)
-        else dict(enumerate(table.T))
-    )
+    if sparse.issparse(table):
+        return {}
+    return table if isinstance(table, dict) else dict(enumerate(table.T))
 
 
-def gaps_in(values: np.ndarray) -> np.ndarray:
-    return values == "" if values.dtype == object else np.isnan(values)
+def are_gaps(values: np.ndarray) -> Iterable[bool]:
+    """For each distinct text, or each number."""
+    if values.dtype == object:
+        return (spellings.is_gap(spellings.tidy(text)) for text in set(values))
+    return np.unique(np.isnan(values))

@@ -41,9 +41,11 @@ def jaggedness(values: np.ndarray, targets: np.ndarray, fewest: int = 2) -> floa
     rows = rows[kept]
     pooled = (hits[:, 1:] + hits[:, :-1]) / (rows[1:] + rows[:-1])
     variance = pooled * (1 - pooled) * (1 / rows[1:] + 1 / rows[:-1])
+    # Neighbours whose rows all have one label say nothing.
+    pairs = np.maximum((variance > 0).sum(axis=1), fewest)
     # One step is no jaggedness, however steep.
-    squares = np.minimum(np.diff(hits / rows) ** 2 / np.maximum(variance, 1e-12), 25).mean(1).max()
-    return float((squares > 2) * (squares - 1) * np.sqrt(len(rows) / 3))
+    squares = np.minimum(np.diff(hits / rows) ** 2 / np.maximum(variance, 1e-12), 25).sum(1) / pairs
+    return float(((squares > 2) * (squares - 1) * np.sqrt(pairs / 3)).max())
 
 
 def coded_columns(x: Any, width: int, targets: np.ndarray) -> list[int]:

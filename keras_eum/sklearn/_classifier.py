@@ -29,9 +29,10 @@ from keras_eum._fit.sources import Source
 from keras_eum._rows.arrays import dense
 from keras_eum._rows.fingerprints import fingerprint
 from keras_eum._rows.pairing import check_paired, column_names, in_column_order
-from keras_eum._tables import encoding, fold_encoders, frames
+from keras_eum._tables import encoding, fold_encoders
 from keras_eum._tables.ensemble import Choice, shortened, trained_network
 from keras_eum._tables.model import TableModel
+from keras_eum._tables.times import times_in_order
 from keras_eum.data._batches import counted_rows
 from keras_eum.layers._rule import margins
 from keras_eum.sklearn import _scoring
@@ -263,6 +264,11 @@ class EUMClassifier(ReadsFeatures, ReadsLabels, ClassifierMixin, BaseEstimator):
         table, kinds = self._table(X)
         check_consistent_length(X if self._kinds else table, y)
         weights = np.ones(len(y)) if sample_weight is None else sample_weight
+        if y.ndim > 1 and np.shape(weights) == y.shape:
+            raise ValueError(
+                f"`sample_weight` must have one weight for each row. Received: shape {y.shape}. "
+                "For a weight on each label, use `keras_eum.fit`."
+            )
         counted = counted_rows(weights, y.shape[:1])
         # A row without weight makes no class.
         known, objective = self._encode(y[counted])
@@ -273,7 +279,8 @@ class EUMClassifier(ReadsFeatures, ReadsLabels, ClassifierMixin, BaseEstimator):
         # Until there are encoders, a batch holds its rows' numbers.
         given = given_rows("X", np.arange(len(y)), y, sample_weight, recipe.rows_in_batch)
         validation = None if later is None else self._validation(X, later, recipe.rows_in_batch)
-        given, times = replace(given, x=table), frames.times_in_order(table, kinds)
+        unused = self._unused(table, y, column_names(X))
+        given, times = replace(given, x=table), times_in_order(X, table, kinds, unused)
         divided = (validation or given).x
         context = self._context(divided, self.utility, column_names(X))
         # Networks only have to give probabilities, which the rule then weighs.
@@ -282,7 +289,6 @@ class EUMClassifier(ReadsFeatures, ReadsLabels, ClassifierMixin, BaseEstimator):
         if self._has_partners() and not (holding.folds or holding.splitter):
             plan = shortened(plan, plain)
         plans.check_certifiable(plain, plan)
-        unused = self._unused(table, y, column_names(X))
         with seeded_layers(seed):
             each: list[encoding.Encoders] = [[] for _ in plan.splits]
             if self.model is None or self._kinds:

@@ -17,8 +17,10 @@ from sklearn.linear_model import LogisticRegression
 import keras_eum as eum
 from keras_eum._fit.batches import Batches
 from keras_eum._fit.plans import Split
-from keras_eum._tables import encoding, fold_encoders, frames, spellings, zones
+from keras_eum._tables import encoding, fold_encoders, frames, spellings, unusable, zones
 from keras_eum._tables.layers import dates
+from keras_eum._tables.layers.columns import Columns
+from keras_eum._tables.vocabularies import coded_columns
 from keras_eum.sklearn import EUMClassifier
 from tests.support import Served, network, table
 
@@ -90,11 +92,86 @@ def test_the_features_keep_what_tells_the_label(made, rng):
         (["13/02/2024", "02/13/2024"], "in one order.*Received: '02/13/2024'"),
         (["1,234", "5,678"], "comma.*Received: '1,234'"),
         (["2024-03-01T10:00Z", "2024-03-01T11:00"], "without a time zone"),
+        (["13-Jan-24", "14-Jan-24"], "apart.*Received: '13-Jan-24'"),
+        (["980", "1.250"], "point.*Received: '1.250'"),
+        (["$12", "€12"], "one currency.*Received: '€12'"),
+        ([f"{one}.20 EUR" for one in range(60)], "without a unit.*Received: '0.20 EUR'"),
     ],
 )
 def test_what_is_ambiguous_is_refused(values, words):
     with pytest.raises(ValueError, match=f"Column 'a' .*{words}"):
         EUMClassifier("f1")._table(pd.DataFrame({"a": 3 * values}))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "13/Jan/2024:13:20:00",
+        "2024-Jan-13 13:20",
+        "20240113T132000",
+        "13.01.2024 13.20",
+        "Sat Jan 13 13:20:00 2024",
+        "January 13, 2024 at 01:20 PM",
+    ],
+)
+def test_one_moment_as_programs_write_it(text):
+    assert EUMClassifier("f1")._table(pd.DataFrame({"a": [text]}))[0]["a"] == "2024-01-13T13:20"
+
+
+def test_an_old_estimator_reads_the_clock_as_it_was_trained_to():
+    read = frames.read({"a": np.array(["2024-01-05 01:00 PM"])}, {"a": frames.Kind("date")})
+    assert dates.minutes_of("a", tf.constant(read["a"]), dates.LENIENT) % 1440 == 60
+
+
+def test_a_short_period_teaches_no_season():
+    def season(days):
+        settings = {"numbers": [], "categories": [], "words": [], "zones": {"a": None}}
+        layer = Columns(dates=[("a", 0, days)], **settings)
+        return layer.call({"a": tf.constant(["1970-02-01", "1970-08-01"])}).numpy()[:, 5:7]
+
+    assert not np.ptp(season(100), axis=0).any() and np.ptp(season(365), axis=0).all()
+
+
+def test_codes_of_a_weak_effect_are_found_and_a_smooth_one_is_not(rng):
+    which, chance = rng.integers(300, size=2400), rng.random((2400, 1))
+    rates = (
+        np.where(rng.random(300) < 0.2, 0.3, 0.01),
+        np.linspace(0, 0.1, 300),
+        np.arange(300) > 99,
+    )
+    found = [coded_columns(1.0 * which[:, None], 1, chance < one[which, None]) for one in rates]
+    assert found == [[0], [], []]
+
+
+def test_row_numbers_with_flaws_are_found_and_a_panels_days_are_not(rng):
+    rows = np.arange(1000.0)
+    columns = {"copy": np.minimum(rows, 990), "gap": np.where(rows == 5, np.nan, rows)}
+    columns |= {"joined": rows % 800, "shuffled": rng.permutation(columns["copy"])}
+    others = {"days": rows % 100, "counts": 1.0 * rng.integers(1500, size=1000)}
+    assert unusable.row_numbers(columns | others, rows >= 800) == list(columns)
+
+
+def test_pyarrow_has_long_codes_too_and_a_minus_may_trail():
+    codes = [2**60, 2**60 + 1] * 3
+    read, _ = EUMClassifier("f1")._table(pa.table({"a": codes, "column_names": ["1.5-"] * 6}))
+    assert list(read["a"]) == list(map(str, codes)) and read["column_names"][0] == -1.5
+
+
+@pytest.mark.slow
+def test_new_rows_that_lost_their_values_are_refused(tmp_path, rng):
+    x, y = table("binary", 300)
+    frame = pd.DataFrame({"a/b": x[:, 0], "a_b": rng.choice(["01", "001"], 300)})
+    frame["flag"] = rng.choice(["Y", "N", "0"], 300)
+    fitted = EUMClassifier("f1", **QUICK).fit(frame, y)
+    for changed in ({"a_b": 1}, {"flag": y}, {"flag": " "}, {"flag": "NULL"}):
+        with pytest.raises(ValueError, match=f"Column '{next(iter(changed))}'"):
+            fitted.predict(frame.assign(**changed))
+    x[::5, 1] = np.nan
+    served = Served(fitted.fit(x, y).model_, tmp_path)
+    assert len(served("serving_default", features=x)["decisions"]) == 300
+    x[:, 3] = np.nan
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"empty in all rows.*\[3\]"):
+        served("serving_default", features=x)
 
 
 def test_new_rows_are_read_as_the_training_text_was():

@@ -11,6 +11,7 @@ from keras_eum import utilities
 from keras_eum._goal.objective import Objective
 from keras_eum._tables import partners
 from keras_eum._tables.layers.trees import trees_layer
+from keras_eum.sklearn import EUMClassifier
 from tests.support import Served, table
 
 
@@ -59,3 +60,17 @@ def test_the_line_is_scikit_learns(rng):
     layer = partners.fitted_partner(part, part, objective, 0, is_bag=True)
     oracle = LogisticRegression(C=partners._WEAKNESS).fit(x, y, weights / weights.mean())
     np.testing.assert_allclose(special.softmax(layer(x), 1), oracle.predict_proba(x), atol=2e-3)
+
+
+@pytest.mark.slow
+def test_the_trees_mend_what_short_networks_miss(rng):
+    x = rng.normal(size=(4000, 5))
+    y = np.sin(6 * x[:, 0]) > 0.5
+    options = {"hidden_units": 8, "max_epochs": 2, "folds": 2, "random_state": 0}
+    blended, alone = (
+        EUMClassifier("f1", blend=blend, **options)
+        .fit(x[:3000], y[:3000])
+        .score(x[3000:], y[3000:])
+        for blend in (True, False)
+    )
+    assert alone < 0.7 < 0.85 < blended

@@ -37,7 +37,39 @@ def test_a_sorted_table_has_its_latest_rows_held_out(splits):
     assert [one[0] for one in (train, held_out, apart)] == [0, 1280, 1600]
     np.testing.assert_array_equal(np.r_[train, held_out, apart], ROWS)
     np.testing.assert_array_equal(splits("f1", FRAME[::-1], Y[::-1])[0][1], ROWS[:400])
-    assert len(splits("f1", FRAME.sample(frac=1, random_state=0))) == 5
+    assert splits("f1", FRAME.sample(frac=1, random_state=0))[0][1].min() < 100
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        FRAME.set_index("day"),
+        FRAME.assign(day=FRAME.day.dt.strftime("%Y%m%d").astype(int)),
+        FRAME.assign(day=FRAME.day.astype("M8[s]").astype(int)),
+        FRAME.assign(day=FRAME.day.dt.strftime("%d%b%Y")),
+        FRAME.assign(day=FRAME.day.astype(str).mask(ROWS % 10 == 3, "9999-12-31")),
+        FRAME.assign(day=[f"2024-0{1 + min(row // 800, 2)}" for row in ROWS]),
+    ],
+)
+def test_the_order_shows_however_the_time_is_written(splits, frame):
+    np.testing.assert_array_equal(splits("f1", frame)[0][1], ROWS[1600:])
+
+
+def test_a_class_of_the_latest_rows_alone_is_refused(splits):
+    with pytest.raises(ValueError, match=r"`classes_\[2\]` has all of its 99 rows"):
+        splits("f1_macro", y=np.where(ROWS > 1900, 2, Y))
+
+
+@pytest.mark.parametrize("groups", [ROWS % 20, np.where(ROWS > 1995, 99, ROWS * 7 % 83)])
+def test_groups_that_last_through_the_period_are_held_out_whole(splits, groups):
+    with pytest.warns(UserWarning, match="`groups` last through"):
+        (train, held_out, _), *_ = splits("f1", groups=groups)
+    assert 300 < len(held_out) < 500 and not set(groups[train]) & set(groups[held_out])
+
+
+@pytest.mark.parametrize(("every", "asked", "folds"), [(2, "auto", 3), (10, "auto", 5), (2, 5, 5)])
+def test_no_more_folds_train_than_the_rule_needs(splits, every, asked, folds):
+    assert len(splits("f1", X, ROWS % every == 0, folds=asked)) == folds
 
 
 def test_no_group_is_split_in_time(splits, rng):
@@ -59,9 +91,9 @@ def test_any_splitter(splits, splitter):
     expected = list(selection.check_cv(splitter).split(FRAME, Y))
     for own, theirs in zip(splits("f1", folds=splitter), expected, strict=True):
         np.testing.assert_equal(own[:2], theirs)
-    for (train, held_out, apart), theirs in zip(
-        splits(FLOOR, folds=splitter), expected, strict=False
-    ):
+    found = splits(FLOOR, folds=splitter)
+    left = [one for one in expected if len(np.setdiff1d(one[1], found[0][2]))]
+    for (train, held_out, apart), theirs in zip(found, left, strict=True):
         np.testing.assert_equal([train, held_out], [np.setdiff1d(one, apart) for one in theirs])
         assert apart.min() > held_out.max() or theirs[0].max() > theirs[1].min()
 

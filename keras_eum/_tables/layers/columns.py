@@ -9,10 +9,12 @@ import keras
 
 from keras_eum._base.backend import Tensor, after, in_graph, tf
 from keras_eum._tables.layers import dates as iso
+from keras_eum._tables.spellings import GAPS
 
 # Fewer rows may all lack a value by chance.
 FEWEST_EMPTY_ROWS = 10
 EMPTY = "is empty in all rows, but had no gap in `fit`. Check where it comes from."
+_GAP = rf"(?i)\s*({'|'.join(sorted(map(re.escape, GAPS)))})\s*"
 
 
 @keras.saving.register_keras_serializable(package="keras_eum")
@@ -113,7 +115,8 @@ def _checked(flat: dict[str, Tensor], settings: dict[str, Any]) -> dict[str, Ten
             checks.append(iso.refuse(is_apart, flat[name], words))
     for name in settings["complete"] if in_graph() else ():  # the estimator checks whole tables
         values = flat[name]
-        gaps = values == "" if values.dtype == tf.string else tf.math.is_nan(values)
+        is_text = values.dtype == tf.string
+        gaps = tf.strings.regex_full_match(values, _GAP) if is_text else tf.math.is_nan(values)
         is_empty = tf.reduce_all(gaps) & (tf.size(gaps) >= FEWEST_EMPTY_ROWS)
         checks.append(tf.raw_ops.Assert(condition=~is_empty, data=[f"Input `{name}` {EMPTY}"]))
     return after(checks, flat)

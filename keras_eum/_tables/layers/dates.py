@@ -44,7 +44,7 @@ def minutes_of(name: str, text: Tensor, form: str = NAIVE, zone: Zone | None = N
     return tf.where(given, minutes, math.nan)
 
 
-def parts_of(minutes: Tensor, first: float, last: float, *, has_seasons: bool) -> Tensor:
+def parts_of(minutes: Tensor, first: float, last: float, *, has_seasons: bool = True) -> Tensor:
     """The trend stops at the ends of the training rows, beyond which it is not known."""
     days = minutes / 1440
     turns = [2 * math.pi * days / period for period in (1, 365.2425 if has_seasons else math.inf)]

@@ -8,7 +8,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_eum._base.backend import Tensor
+from keras_eum._base.backend import Tensor, after, in_graph, on_tensorflow, tf
+from keras_eum._tables.layers.columns import EMPTY, FEWEST_EMPTY_ROWS
+from keras_eum._tables.layers.dates import refuse
 
 # Values are linear up to about this many spreads, and logarithmic beyond.
 _KNEE = 3.0
@@ -27,6 +29,7 @@ class Standardize(keras.layers.Layer):
         gaps: Columns that each add a 0/1 column for NaN. Unless this is None, NaN in any
             column becomes its centre.
         markers: `(column, value)` pairs among the levels. Such a value becomes its centre.
+        complete: Columns that had no gap. A graph refuses one that comes empty.
         padding: Columns of zeros to end with.
     """
 
@@ -39,12 +42,14 @@ class Standardize(keras.layers.Layer):
         levels: list[tuple[int, float]],
         gaps: list[int] | None,
         markers: list[tuple[int, float]] | None = None,
+        complete: list[int] | None = None,
         padding: int = 0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         settings = {"centres": centres, "factors": factors, "bag": bag, "levels": levels}
-        self._settings = json.dumps(settings | {"gaps": gaps, "markers": markers})
+        later = {"gaps": gaps, "markers": markers, "complete": complete}
+        self._settings, self.complete = json.dumps(settings | later), complete or []
         self._markers = _by_column(markers or [], len(centres), self.dtype)
         self._centres, self._factors = (np.array(one, self.dtype) for one in (centres, factors))
         self._in_bag = np.isin(np.arange(len(centres)), bag).astype("float32")
@@ -62,6 +67,11 @@ class Standardize(keras.layers.Layer):
         return keras.KerasTensor((inputs.shape[0], self.width), "float32")
 
     def call(self, inputs: Tensor) -> Tensor:
+        if self.complete and on_tensorflow() and in_graph():  # the estimator checks whole tables
+            gaps = tf.math.is_nan(tf.gather(inputs, self.complete, axis=1))
+            is_empty = tf.reduce_all(gaps, axis=0) & (tf.shape(gaps)[0] >= FEWEST_EMPTY_ROWS)
+            words = f"A column of `features` {EMPTY}"
+            inputs = after([refuse(is_empty, tf.constant(self.complete), words)], inputs)
         return self._scaled(ops, lambda values: ops.cast(values, "float32"), inputs)
 
     def on_host(self, rows: np.ndarray) -> np.ndarray:
