@@ -5,10 +5,11 @@ BIN := $(VENV)/bin
 HUB := $(VENV)-hub
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-all test-hub test-gpu lint benchmarks benchmarks-hub
+.PHONY: demo test test-all test-hub test-gpu lint docs benchmarks benchmarks-hub
 
+# oneDNN announces itself at any log level.
 demo: $(VENV)/.demo
-	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python examples/flights.py
+	TF_CPP_MIN_LOG_LEVEL=3 TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python examples/flights.py
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
@@ -35,6 +36,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/.docs
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/site
+
 benchmarks: $(VENV)/.benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -49,6 +53,6 @@ $(HUB)/.installed: pyproject.toml
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.demo $(VENV)/.dev $(VENV)/.benchmarks: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.demo $(VENV)/.docs $(VENV)/.dev $(VENV)/.benchmarks: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

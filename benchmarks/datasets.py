@@ -41,9 +41,7 @@ def read(name: str, positive: int | None = None) -> tuple[Any, np.ndarray, np.nd
     """Features, labels and the mark of the test rows. `positive` makes one class the target."""
     path = Path(os.environ["BENCHMARK_DATA"]) / f"{name}.npz"
     if not path.exists():
-        raise FileNotFoundError(
-            f"{path} is missing. Pass --data; docs/benchmarks.md has the format."
-        )
+        raise FileNotFoundError(f"{path} is missing. Pass --data; docs/results.md has the format.")
     with np.load(path) as stored:
         if "text" in stored:
             x = stored["text"].astype(object)

@@ -99,16 +99,18 @@ def report(records: list[Record], images: Path) -> str:
             f"{(gaps > 0.5).sum()}, {(abs(gaps) <= 0.5).sum()}, {(gaps < -0.5).sum()}",
         ],
     ]
-    parts, metrics = [table(["Summary", "Cells"], summary)], distinct(records, "metric")
-    for stream in distinct(records, "stream"):
-        own = [values(records, "scores", stream=stream, metric=metric)[0] for metric in metrics]
-        rows = [
-            [m, *(f"{cell[m]:.1f}" if m in cell else "–" for cell in own)]
-            for m in methods
-            if any(m in cell for cell in own)
-        ]
-        parts.append(table([stream, *metrics], rows))
-    return "\n\n".join(parts)
+    metrics = distinct(records, "metric")
+
+    def mean(method: str, metric: str) -> str:
+        own = values(records, "scores", metric=metric)
+        is_in_all = all(method in cell for cell in own)
+        return f"{np.mean([cell[method] for cell in own]):.1f}" if is_in_all else "–"
+
+    rows = [[method, *(mean(method, metric) for metric in metrics)] for method in methods]
+    means = table(
+        ["Mean over the streams", *metrics], [row for row in rows if set(row[1:]) != {"–"}]
+    )
+    return f"{table(['Summary', 'Cells'], summary)}\n\n{means}"
 
 
 BENCHMARK = Benchmark(jobs, run, report)

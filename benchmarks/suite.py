@@ -68,16 +68,13 @@ def report(records: list[Record], images: Path) -> str:
         found = (values(records, rule, name=name, method=method) for name in names)
         return np.array([np.mean(one or np.nan) for one in found])
 
-    def scores(rule: str) -> str:
-        rows = [
-            [n, *(spread(values(records, rule, name=n, method=m)) for m in METHODS)] for n in names
-        ]
+    rows = [
+        [n, *(spread(values(records, "tuned", name=n, method=m)) for m in METHODS)] for n in names
+    ]
+    for rule in ("tuned", "plain"):
         overall = ["–" if m == ASYMMETRIC else means(rule, m).mean() for m in METHODS]
         multilabel = [means(rule, m)[~single].mean() for m in METHODS]
-        return table(
-            ["Task", *METHODS], [*rows, ["Mean", *overall], ["Mean, multi-label", *multilabel]]
-        )
-
+        rows += [[f"Mean, {rule} rule", *overall], ["The same, multi-label", *multilabel]]
     rivals = {
         f"{m} ({rule} rule)": means(rule, m) for m in METHODS[:-1] for rule in ("tuned", "plain")
     }
@@ -116,10 +113,7 @@ def report(records: list[Record], images: Path) -> str:
         [
             table(["Ours", "Mean gap", "Worst gap", "Tasks more than 0.01 behind"], summary),
             "![Our gap to tuned cross-entropy on each task](images/suite.png)",
-            "With the rule tuned on validation rows:",
-            scores("tuned"),
-            "At the plain 0.5 or argmax rule:",
-            scores("plain"),
+            table(["With a tuned rule", *METHODS], rows),
         ]
     )
 

@@ -13,7 +13,7 @@ from keras_eum._tables import model as _table_model  # noqa: F401 (so that saved
 from keras_eum._training.model import EUMModel
 from keras_eum.layers._chain import chain_tasks_with_decision_layers as _chain_tasks
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "EUMModel",
     "callbacks",

@@ -41,7 +41,7 @@ def export_saved_model(
     `serving_default` changes nothing. If the model ends in `OMMA` or a `DecisionRule`, it returns
     `probabilities` and `decisions`, and otherwise `probabilities`, `logits` or `outputs`, whichever
     is true. With OMMA there are also `decide`, `feedback`, `report`, `score`, `get_state`,
-    `set_state` and `reset`; see `saved_models/README.md`.
+    `set_state` and `reset`; see `docs/exports.md`.
 
     >>> import tensorflow as tf
     >>> eum.export_saved_model(eum.layers.OMMA("f1", num_labels=1), "decider")
@@ -56,7 +56,7 @@ def export_saved_model(
         state: `"internal"` keeps OMMA's state in the SavedModel. With `"external"` nothing
             in it changes: `decide` and `feedback` take `state`, and return the next one.
         jit_compile: Runs `decide` with XLA, which the server must then support.
-        input_signature: `tf.TensorSpec`s in the structure of the model's inputs, for a
+        input_signature: A `tf.TensorSpec` for each input, in their structure, for a
             subclassed model.
         check_features: Refuses NaN in an input, unless the model is seen to fill it in.
         receipts: `decide` returns a receipt for each row, and `feedback` needs it, so that any

@@ -1,4 +1,8 @@
-"""Which of a network's weights have been trained before."""
+"""Which of a network's weights have been trained before.
+
+A layer is new if its weights are what its initializers give, or if it is a `Dense` whose bias is
+still zero.
+"""
 
 import math
 from typing import Any, NamedTuple

@@ -3,6 +3,9 @@
 Labels add to a quadratic model of the log loss, and the line moves to its minimum after every
 `BLOCK` rows. It depends on no decision, so a request is calibrated before its rows are walked. A
 line stays the identity until the evidence against that is strong.
+
+A pending row's calibrated probability is not stored: its label takes back its share of the
+correction to all pending rows with its decision.
 """
 
 from typing import Any, NamedTuple

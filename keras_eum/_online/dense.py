@@ -1,4 +1,8 @@
-"""Rows with a probability for every label. Each walk gives the decisions of one row at a time."""
+"""Rows with a probability for every label. Each walk gives the decisions of one row at a time.
+
+Without XLA and for few labels, a block's decisions are guessed, and revised from cumulative counts
+until none changes. Tied rows, where that is slow, are walked in turn.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,11 @@
 """Finds rows that are copies of others, as over-sampling or a careless join makes them.
 
 Rows also repeat by chance, as in a table of flags, and a few records recur in any sample, as a
-default row does. `docs/methods.md` says how they are told apart.
+default row does. So each row is hashed in 16 parts, and its chance is worked out as if those were
+independent. The constants below tell the cases apart.
+
+A new row has a twin in training about as often as a training row has. Validation rows are refused
+if twice as many have one, or if most of a class are copies of training rows.
 """
 
 from typing import NamedTuple, Self

@@ -1,4 +1,9 @@
-"""The loss of a `PerExample` goal."""
+"""The loss of a `PerExample` goal.
+
+The "log" prices of pooled goals would hardly charge an image that scores near 0 for its false
+positives. An empty example with a summed probability s scores `empty` / (1 + s), whose gradient
+fades as s grows, so that of a logarithm takes its place.
+"""
 
 from typing import Any
 

@@ -2,6 +2,9 @@
 
 Candidates are tested in an order that the tested labels did not choose, from safe to bold, until
 one fails. A wrong one is then passed only if the first wrong one is, which one test controls.
+
+The surest few rows are too few to pass a test of precision, so the sequence has several starts,
+which share the risk and hand it on. Bounds that pull opposite ways share it too.
 """
 
 import bisect

@@ -1,4 +1,8 @@
-"""Frank-Wolfe over the confusion counts that some classifier can reach."""
+"""Frank-Wolfe over the confusion counts that some classifier can reach.
+
+Under bounds, or where the probabilities are far off, a swept rule replaces the mixture if it alone
+meets the bounds, or leads by 2%.
+"""
 
 import numpy as np
 

@@ -1,4 +1,8 @@
-"""`ExampleRule`: a threshold for each example, from its own probabilities."""
+"""`ExampleRule`: a threshold for each example, from its own probabilities.
+
+With several classes each has its own expected Dice and peak. The background has none: that is the
+classes outside `labels=`, or else the commonest.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
 import doctest
+import importlib
+import inspect
+import pkgutil
 import re
-import runpy
 
 import keras
 import numpy as np
@@ -65,14 +67,31 @@ def test_the_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, cap
             check_alike(printed, shown)
 
 
+def documented():
+    """Each module that the reference lists, and its public names."""
+    for name in re.findall(r"automodule:: (.*)", (ROOT / "docs" / "api.md").read_text()):
+        yield (module := importlib.import_module(name))
+        own = (getattr(module, one) for one in module.__all__)
+        yield from (one for one in own if not inspect.ismodule(one))
+
+
+def test_the_reference_has_every_public_module():
+    public = {one.name for one in pkgutil.iter_modules(eum.__path__) if one.name[0] != "_"}
+    listed = {one.__name__.rpartition(".")[2] for one in documented() if inspect.ismodule(one)}
+    assert listed == public | {"keras_eum"} and all(one.__doc__ for one in documented())
+
+
 @pytest.mark.slow
 def test_the_docstrings_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    reference = (ROOT / "docs" / "api.md").read_text()
-    examples = re.findall(r"```pycon\n(.*?)```", reference, flags=re.DOTALL)
     runner, names = doctest.DocTestRunner(verbose=False), {"eum": eum, "keras": keras, "np": np}
+    found = (
+        doctest.DocTestFinder(recurse=inspect.isclass(one)).find(one, globs=names)
+        for one in documented()
+    )
+    examples = [test for tests in found for test in tests if test.examples]
     for example in examples:
-        runner.run(doctest.DocTestParser().get_doctest(example, names, "api.md", None, 0))
+        runner.run(example)
     assert len(examples) >= 25 and runner.failures == 0
 
 
@@ -80,7 +99,7 @@ def test_the_docstrings_examples(tmp_path, monkeypatch):
 def test_the_recipe_for_litert_decides_as_the_model_does(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = assumed_names()
-    for code, _ in re.findall(BLOCKS, (ROOT / "docs" / "recipes.md").read_text()):
+    for code, _ in re.findall(BLOCKS, (ROOT / "docs" / "gallery.md").read_text()):
         if "heads" not in code:
             exec(code, names)
     runner = tf.lite.Interpreter("decider.tflite")
@@ -115,16 +134,10 @@ def test_every_benchmark_has_its_place():
     assert [name for name in NAMES + HUB_NAMES if f"<!-- /{name} -->" not in text] == []
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
-def test_the_headlines_are_those_of_the_records(page):
+def test_the_headlines_are_those_of_the_records():
     block = f"<!-- headlines -->\n{headlines.report()}\n<!-- /headlines -->"
-    assert block in (ROOT / page).read_text()
+    assert block in (ROOT / "README.md").read_text()
 
 
 def test_the_headlines_call_a_tie_what_the_results_call_noise():
     assert f"under about {headlines.TIE} are noise" in (ROOT / "docs" / "results.md").read_text()
-
-
-def test_the_api_reference_is_current():
-    maker = runpy.run_path(str(ROOT / "docs" / "make_api.py"))
-    assert maker["PAGE"].read_text() == maker["render"](), "Run `python docs/make_api.py`."

@@ -34,8 +34,8 @@ def test_quickstart(run, tmp_path):
 
 
 def test_the_demo(run, tmp_path):
-    recalls = run("flights.py", "--every=10", "--epochs=2", pattern=r", OMMA +\S+ +(\S+)")
-    assert recalls == pytest.approx([0.7, 0.7], abs=0.04)
+    certified, _, online = run("flights.py", "--every=10", pattern=r"^recall +(\S+)")
+    assert certified > 0.7 and online == pytest.approx(0.7, abs=0.04)
     assert (tmp_path / "saved_models" / "flights" / "stream.png").exists()
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import keras_eum as eum
 from keras_eum.sklearn import EUMClassifier, make_scorer
 from keras_eum.utilities._lookup import NAMED
-from tests.releases import reopening, since_0_2, smaller_kinds
+from tests.releases import reopening, since_0_2, since_0_3, smaller_kinds
 from tests.support import money, network, own_f1, stream, table
 
 GOAL = eum.utilities.Constrained(
@@ -145,7 +145,7 @@ def matrix_h_mean(c):
 
 
 PARTS = (pipeline, estimators, utilities, layers, running_counts, states)
-PARTS += since_0_2.PARTS + smaller_kinds.PARTS
+PARTS += since_0_2.PARTS + smaller_kinds.PARTS + since_0_3.PARTS
 
 
 def main(root, names):
