@@ -17,6 +17,7 @@ autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 add_module_names = False
 napoleon_use_ivar = True
+strip_signature_backslash = True  # or `classes_` would lose its underscore
 napoleon_custom_sections = [("Returns", "params_style")]
 
 

@@ -52,7 +52,7 @@ class ReadsInputs(MayPreprocess):
     predict_on_batch = _reading(keras.Model.predict_on_batch)
 
     def is_beyond_backend(self, x: Any) -> bool:
-        """Only TensorFlow has tensors of strings, so the others must be called eagerly."""
+        # Only TensorFlow has tensors of strings, so the others must be called eagerly.
         if on_tensorflow() or not getattr(self, "preprocesses", False):
             return False
         parts = tf.nest.flatten(getattr(x, "element_spec", x))

@@ -13,7 +13,7 @@ from tests.hub.conftest import images
 
 
 def tiny_task():
-    backbone = keras_hub.models.ResNetBackbone([4], [3], [4], [1], [1], "basic_block")
+    backbone = keras_hub.models.ResNetBackbone([64], [1], [64], [1], [1], "basic_block")
     converter = keras_hub.layers.ResNetImageConverter(image_size=(8, 8), scale=1 / 255)
     preprocessor = keras_hub.models.ResNetImageClassifierPreprocessor(converter)
     return keras_hub.models.ResNetImageClassifier(backbone, 3, preprocessor)
