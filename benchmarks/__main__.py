@@ -63,8 +63,8 @@ def shared_pool(workers: int) -> Pool:
     return multiprocessing.get_context("spawn").Pool(workers, maxtasksperchild=40)
 
 
-def pool_for(timed: bool, quick: bool, workers: int) -> AbstractContextManager[Pool]:
-    """A timed job gets a new process and, unless its figures are only a trial, the machine."""
+def pool_for(timed: bool, workers: int) -> AbstractContextManager[Pool]:
+    """A timed job gets a new process, and the machine."""
     for variable in THREAD_LIMITS:
         if timed:
             os.environ.pop(variable, None)
@@ -72,7 +72,7 @@ def pool_for(timed: bool, quick: bool, workers: int) -> AbstractContextManager[P
             os.environ[variable] = "1"
     if not timed:
         return nullcontext(shared_pool(workers))
-    return multiprocessing.get_context("spawn").Pool(workers if quick else 1, maxtasksperchild=1)
+    return multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1)
 
 
 def measure(name: str, folder: Path, quick: bool, workers: int, kept: Path | None) -> list[Record]:
@@ -81,7 +81,7 @@ def measure(name: str, folder: Path, quick: bool, workers: int, kept: Path | Non
     jobs = {path_of(folder / name, job): job for job in benchmark.jobs(quick)}
     todo = [(name, job, quick, path) for path, job in jobs.items() if not path.exists()]
     try:
-        with pool_for(benchmark.timed, quick, workers) as pool:
+        with pool_for(benchmark.timed and not quick, workers) as pool:
             running = [pool.apply_async(run_job, arguments) for arguments in todo]
             for job in tqdm(running, name, total=len(jobs), initial=len(jobs) - len(todo)):
                 job.get()

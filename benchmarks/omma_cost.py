@@ -149,7 +149,7 @@ def dense(labels: int, quick: bool) -> Record:
 
 
 def candidates(quick: bool) -> Record:
-    rng, rows = np.random.default_rng(0), AMAZONCAT_ROWS // (7 if quick else 1)
+    rng, rows = np.random.default_rng(0), AMAZONCAT_ROWS // (30 if quick else 1)
     omma = eum.layers.OMMA("f1_macro", task="multilabel", num_labels=AMAZONCAT_LABELS, top_k=3)
     stride = AMAZONCAT_LABELS // CANDIDATES
 
@@ -211,7 +211,7 @@ def report(records: list[Record], images: Path) -> str:
 
 OTHERS = {"one_row": one_row, "tied": tied, "candidates": candidates}
 BENCHMARK = Benchmark(
-    lambda quick: [{"labels": labels} for labels in (*ROWS, *OTHERS)],
+    lambda quick: [{"labels": labels} for labels in (*list(ROWS)[: 1 if quick else None], *OTHERS)],
     lambda labels, quick: dense(labels, quick) if labels in ROWS else OTHERS[labels](quick),
     report,
     timed=True,

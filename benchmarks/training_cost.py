@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -103,7 +104,16 @@ def classes_memory(quick: bool) -> Lines:
     ]
 
 
+def in_a_new_process(call: str) -> Any:
+    code = f"import json, {__name__} as module; print(json.dumps(module.{call}))"
+    return json.loads(subprocess.check_output([sys.executable, "-c", code]))
+
+
 def all_reduce(quick: bool) -> Lines:
+    return in_a_new_process("bytes_sent()")  # devices can only be made before TensorFlow starts
+
+
+def bytes_sent() -> Lines:
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
     sent = []
@@ -185,12 +195,8 @@ def peak_of_a_fit(rows: int) -> int:
 
 
 def pipeline_memory(quick: bool) -> Lines:
-    def in_a_new_process(rows: int) -> int:
-        code = f"from {__name__} import peak_of_a_fit; print(peak_of_a_fit({rows}))"
-        return int(subprocess.check_output([sys.executable, "-c", code]))
-
     rows = 100 if quick else 4000
-    small, large = map(in_a_new_process, (rows, 10 * rows))
+    small, large = (in_a_new_process(f"peak_of_a_fit({n})") for n in (rows, 10 * rows))
     size = f"{10 * rows * 64 * 64 * 3 * 4 / 1e9:.1f} GB"
     return [
         [f"`fit`'s peak memory on a pipeline, {size} over a tenth of it", f"{large / small:.2f}"]
