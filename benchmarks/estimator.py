@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import time
 import warnings
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import keras
 import numpy as np
 from sklearn.metrics import f1_score
 
@@ -31,21 +28,10 @@ TASKS = {
     "Bibtex": ("bibtex", None),
     "TMC2007": ("tmc2007_500", None),
 }
-# Where the rarest classes have a handful of rows.
-LONG_TAILED = ("R52", "Enron")
-OURS, ENTROPY = "`EUMClassifier`", "`EUMClassifier` on cross-entropy"
-ALONE = "Networks alone"
+OURS, ALONE = "`EUMClassifier`", "Networks alone"
 BAGGED, TUNED = "Rival, bagged", "Rival in `TunedThresholdClassifierCV`"
-METHODS = (OURS, ALONE, ENTROPY, BAGGED, TUNED)
+METHODS = (OURS, ALONE, BAGGED, TUNED)
 QUICK_ROWS, QUICK_EPOCHS = 900, 1
-
-
-class OnCrossEntropy(EUMClassifier):
-    def _recipe(self) -> Any:
-        losses = keras.losses
-        multiclass = self._task == "multiclass"
-        loss = losses.SparseCategoricalCrossentropy if multiclass else losses.BinaryCrossentropy
-        return replace(super()._recipe(), loss=loss(from_logits=True))
 
 
 def jobs(quick: bool) -> list[Record]:
@@ -54,7 +40,6 @@ def jobs(quick: bool) -> list[Record]:
         for seed in seeds(3, quick)
         for task in ([RAW] if quick else [*TASKS, FLIGHTS])
         for method in METHODS
-        if method != ENTROPY or task in LONG_TAILED or quick
     ]
 
 
@@ -67,7 +52,6 @@ def run(task: str, method: str, seed: int, quick: bool) -> Record:
     small = {"max_epochs": QUICK_EPOCHS, "folds": 2} if quick else {}
     model = {
         OURS: EUMClassifier(utility, random_state=seed, **small),
-        ENTROPY: OnCrossEntropy(utility, random_state=seed, **small),
         ALONE: EUMClassifier(utility, random_state=seed, blend=False, **small),
         BAGGED: rivals.Bagged(utility, seed, by_time=task == FLIGHTS),
         TUNED: rivals.Tuned(seed, by_time=task == FLIGHTS),

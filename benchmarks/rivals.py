@@ -14,6 +14,7 @@ from sklearn.preprocessing import normalize
 from sklearn.utils import check_random_state
 
 import keras_eum as eum
+from keras_eum._fit.finishing import steadied
 from keras_eum._fit.folds import Fold, split
 
 LARGE_ROWS = 250_000
@@ -75,8 +76,12 @@ class Bagged:
         labels = y[np.concatenate([fold.held_out for fold in folds])]
         self.calibration = eum.layers.Calibration(task=self.task)
         self.calibration.adapt(p, labels)
+        p = np.asarray(self.calibration(p))
+        flags = (
+            np.eye(self.classes)[labels] if self.task == "multiclass" else labels.reshape(p.shape)
+        )
         self.rule = eum.decisions.tune_thresholds(
-            self.utility, labels, self.calibration(p), task=self.task
+            self.utility, steadied(flags, p), p, task=self.task
         )
 
     def predict(self, x: Any) -> np.ndarray:

@@ -24,6 +24,8 @@ from keras_eum.layers._calibration import Calibration, calibration_for
 from keras_eum.layers._ensembles import mean_of
 from keras_eum.layers._rule import DecisionRule
 
+_TRUST = 2 / 3  # in the calibrated probabilities, beside the labels
+
 
 class NothingLearned(ValueError):
     pass
@@ -79,7 +81,14 @@ def mean_apart(trained: list[Trained]) -> Predicted:
     return _averaged([one.apart for one in trained if one.apart])
 
 
-def ruled(objective: Objective, blind: Blind, confidence: float | None) -> Ruled:
+def steadied(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    """The best cut among a few dozen positives is partly chance, which these soft labels lack."""
+    return labels + _TRUST * (probabilities - labels)
+
+
+def ruled(
+    objective: Objective, blind: Blind, confidence: float | None, *, steady: bool = False
+) -> Ruled:
     def problem_on(rows: Rows) -> Problem:
         context = {name: rows.context[name] for name in names_in(objective.views)}
         return Problem.on(objective, replace(rows, context=context))
@@ -88,7 +97,10 @@ def ruled(objective: Objective, blind: Blind, confidence: float | None) -> Ruled
     apart = blind.apart and without_copies(problem_on(blind.apart.rows))
     for problem in filter(None, (tuning, apart)):
         check_views(objective, problem.rows)
-    rule = final_rule(tuning, apart if confidence else None, confidence, blind.divided_rows)
+    aim, rows = tuning, tuning.rows
+    if steady and not objective.limits:  # bounds are met on the labels themselves
+        aim = problem_on(replace(rows, labels=steadied(rows.labels, rows.probabilities)))
+    rule = final_rule(aim, apart if confidence else None, confidence, blind.divided_rows)
     judged = apart or tuning
     report = report_on(
         objective,

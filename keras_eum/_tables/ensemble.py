@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -18,6 +18,7 @@ from keras_eum._fit.recipe import Recipe
 from keras_eum._fit.training import Predicted, Run, Trained, train_all
 from keras_eum._goal.objective import Objective
 from keras_eum._rows.arrays import dense
+from keras_eum._rows.tasks import Task
 from keras_eum._tables import default_network, encoding, fold_encoders, partners
 from keras_eum._tables.layers.standardize import Standardize
 from keras_eum.layers._ensembles import MeanOfMembers
@@ -25,6 +26,10 @@ from keras_eum.layers._gap_check import GapCheck
 
 # Further folds add little once these many hold out so many rows of each class or label.
 _FEWEST_FOLDS, _ENOUGH_HELD_OUT = 3, 500
+_RATE, _SHORT_PATIENCE, _PATIENCE = 6e-3, 3, 6
+# A small table is soon learned, and with this many rows of each class a stall is no chance.
+_SMALL_ROWS, _STEADY_ROWS = 50_000, 750
+_HANDFUL, _LONG_TAIL = 20, 0.25  # rows of a class, and the share of such classes
 
 
 class Choice(NamedTuple):
@@ -34,6 +39,18 @@ class Choice(NamedTuple):
     from_logits: bool | None
     hidden_units: int
     has_partners: bool
+
+
+def training_beside_partners(task: Task, y: np.ndarray) -> tuple[Any, float, int]:
+    """The networks' loss, or None for the utility's own; their learning rate; and the patience."""
+    if task == "multilabel":
+        return None, _RATE, _SHORT_PATIENCE
+    counts = np.bincount(y)
+    is_quick = task == "binary" and len(y) <= _SMALL_ROWS and counts.min() >= _STEADY_ROWS
+    # The utility's prices would have a network learn a class of a handful of rows by heart.
+    has_tail = task == "multiclass" and np.mean(counts < _HANDFUL) >= _LONG_TAIL
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True) if has_tail else None
+    return loss, _RATE, _SHORT_PATIENCE if is_quick else _PATIENCE
 
 
 def shortened(plan: Plan, objective: Objective) -> Plan:

@@ -30,7 +30,7 @@ from keras_eum._rows.arrays import dense
 from keras_eum._rows.fingerprints import fingerprint
 from keras_eum._rows.pairing import check_paired, column_names, in_column_order
 from keras_eum._tables import encoding, fold_encoders
-from keras_eum._tables.ensemble import Choice, shortened, trained_network
+from keras_eum._tables.ensemble import Choice, shortened, trained_network, training_beside_partners
 from keras_eum._tables.model import TableModel
 from keras_eum._tables.times import times_in_order
 from keras_eum.data._batches import counted_rows
@@ -40,9 +40,7 @@ from keras_eum.sklearn._features import ReadsFeatures, weight_names
 from keras_eum.sklearn._labels import ReadsLabels
 from keras_eum.utilities._lookup import UtilityLike
 
-# Beside a partner, networks that stop this early do as well. Many classes take longer to learn.
 _RATE, _PATIENCE = 3e-3, 10
-_SHORT_RATE, _SHORT_PATIENCE, _MULTICLASS_PATIENCE = 6e-3, 3, 6
 
 
 class EUMClassifier(ReadsFeatures, ReadsLabels, ClassifierMixin, BaseEstimator):
@@ -77,7 +75,7 @@ class EUMClassifier(ReadsFeatures, ReadsLabels, ClassifierMixin, BaseEstimator):
         weight_decay: AdamW's weight decay, of kernels alone.
         max_epochs: The most epochs. An epoch is one pass, but 30 to 1,000 steps.
         patience: Stop after this many epochs without a better validation score. Unless given, 3
-            with `blend` (6 for multi-class), and otherwise 10.
+            or 6 with `blend`, and otherwise 10.
         validation_fraction: The share of the rows that a network is blind to.
         random_state: Makes the fit repeatable.
         verbose: 1 shows a line for each network, and 2 for each epoch.
@@ -237,7 +235,8 @@ class EUMClassifier(ReadsFeatures, ReadsLabels, ClassifierMixin, BaseEstimator):
                 raise ValueError("`X` must be the table of `fit`, or of its `validation_data`.")
             blind = blind.with_context(self._context(table, goal, self.model_.columns))
         self._known_weights(goal, blind.held_out.rows.context)
-        done, new = ruled(self._objective(goal), blind, level), copy.copy(self)
+        done = ruled(self._objective(goal), blind, level, steady=self._has_partners())
+        new = copy.copy(self)
         new.utility, new.confidence, new._blind = utility, confidence, blind  # noqa: SLF001
         new.model_, new.report_ = self.model_.deciding_by(done.rule), done.report
         return new
@@ -273,7 +272,7 @@ class EUMClassifier(ReadsFeatures, ReadsLabels, ClassifierMixin, BaseEstimator):
         # A row without weight makes no class.
         known, objective = self._encode(y[counted])
         y = np.zeros((len(y), *known.shape[1:]), known.dtype)
-        y[counted], recipe = known, self._recipe()
+        y[counted], recipe = known, self._recipe(known)
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         rng = np.random.default_rng(seed)
         # Until there are encoders, a batch holds its rows' numbers.
@@ -297,7 +296,7 @@ class EUMClassifier(ReadsFeatures, ReadsLabels, ClassifierMixin, BaseEstimator):
             network, trained = trained_network(each, plan, plain, recipe, choice, rng)
         calibration, blind = calibrated(plan, trained)
         self._blind, self._blind_table = blind.with_context(context), fingerprint(divided)
-        done = ruled(objective, self._blind, plan.confidence)
+        done = ruled(objective, self._blind, plan.confidence, steady=self._has_partners())
         network = encoding.giving(network, list(context), None)
         self.model_ = TableModel.of((network, calibration, done.rule), column_names(X), self._kinds)
         if self._task != "multilabel":
@@ -308,14 +307,15 @@ class EUMClassifier(ReadsFeatures, ReadsLabels, ClassifierMixin, BaseEstimator):
     def _has_partners(self) -> bool:
         return bool(self.blend) and self.model is None
 
-    def _recipe(self) -> Recipe:
-        short = _MULTICLASS_PATIENCE if self._task == "multiclass" else _SHORT_PATIENCE
-        rate, patience = (_SHORT_RATE, short) if self._has_partners() else (_RATE, _PATIENCE)
+    def _recipe(self, y: np.ndarray) -> Recipe:
+        loss, rate, patience = None, _RATE, _PATIENCE
+        if self._has_partners():
+            loss, rate, patience = training_beside_partners(self._task, y)
         rate = rate if self.learning_rate is None else self.learning_rate
         rates = self.batch_size, rate, self.weight_decay
         lengths = self.max_epochs, patience if self.patience is None else self.patience
         # On a CPU that is no XLA, which gains these networks little, and never frees its code.
-        return Recipe(None, *rates, *lengths, "auto", min(int(self.verbose), 2))
+        return Recipe(loss, *rates, *lengths, "auto", min(int(self.verbose), 2))
 
     def _validation(self, X: Any, data: Any, size: int) -> Batches:
         given = Source("X", X).beside(data)

@@ -22,13 +22,3 @@ def test_a_quick_run_reports_and_resumes(tmp_path):
     written = [path.stat().st_mtime_ns for path in kept]
     assert run_python(*command) == report
     assert lost.exists() and [path.stat().st_mtime_ns for path in kept] == written
-
-
-def test_the_estimators_rival_trains_on_another_loss():
-    estimator = pytest.importorskip("benchmarks.estimator")
-    x, y = table("binary", 300)
-    ours, theirs = (
-        kind("f1", folds=1, max_epochs=1, random_state=0).fit(x, y).predict_proba(x)
-        for kind in (estimator.EUMClassifier, estimator.OnCrossEntropy)
-    )
-    assert abs(ours - theirs).max() > 0.01

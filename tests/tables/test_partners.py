@@ -8,9 +8,12 @@ from scipy import sparse, special
 from sklearn.linear_model import LogisticRegression
 
 from keras_eum import utilities
+from keras_eum._fit.finishing import steadied
 from keras_eum._goal.objective import Objective
 from keras_eum._tables import partners
+from keras_eum._tables.ensemble import training_beside_partners
 from keras_eum._tables.layers.trees import trees_layer
+from keras_eum.decisions import tune_thresholds
 from keras_eum.sklearn import EUMClassifier
 from tests.support import Served, table
 
@@ -74,3 +77,21 @@ def test_the_trees_mend_what_short_networks_miss(rng):
         for blend in (True, False)
     )
     assert alone < 0.7 < 0.85 < blended
+
+
+def test_a_long_tail_trains_on_cross_entropy():
+    even, tailed = np.arange(400) % 4, np.repeat(range(4), [300, 85, 10, 5])
+    losses = [training_beside_partners("multiclass", y)[0] for y in (even, tailed)]
+    assert losses[0] is None and losses[1].name == "sparse_categorical_crossentropy"
+
+
+def test_steadied_labels_come_nearer_the_best_threshold(rng):
+    def threshold(y, p):
+        return tune_thresholds("f1", y[:, None], p[:, None], task="binary").thresholds()[0]
+
+    everyone, p = rng.beta(0.3, 4, 100_000), rng.beta(0.3, 4, (30, 500))
+    best, y = threshold(everyone, everyone), 1.0 * (rng.random(p.shape) < p)
+    plain, steady = (
+        abs(np.array([*map(threshold, one, p)]) - best).mean() for one in (y, steadied(y, p))
+    )
+    assert steady < 0.8 * plain
