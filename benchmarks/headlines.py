@@ -17,9 +17,8 @@ def tables(records: list[Record]) -> str:
     leads = np.array([lead(records, task) for task in distinct(records, "task")])
     wins, losses = (leads > TIE).sum(), (leads < -TIE).sum()
     return (
-        f"**On tables, it edges out tuned boosted trees and linear models.** `EUMClassifier` gains "
-        f"{leads.mean():.3f} F1 on average. Of {len(leads)} tasks it wins {wins}, ties "
-        f"{len(leads) - wins - losses} and loses {losses or 'none'}."
+        f"**On tables, it is a match for tuned boosted trees and linear models.** Of {len(leads)} "
+        f"tasks, `EUMClassifier` wins {wins}, ties {len(leads) - wins - losses} and loses {losses}."
     )
 
 
