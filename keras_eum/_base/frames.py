@@ -9,6 +9,8 @@ from narwhals import dependencies
 
 
 def is_frame(x: Any) -> bool:
+    if not hasattr(type(x), "columns"):  # AutoGraph could not follow a tensor into narwhals
+        return False
     if dependencies.is_polars_lazyframe(x):
         raise ValueError("A table must hold its rows. Received: a LazyFrame. Call `collect()`.")
     return dependencies.is_into_dataframe(x)
@@ -51,7 +53,7 @@ def unwrapped(x: Any) -> Any:
     """What pandas' would stand for: one array, or one for each column if some hold no numbers."""
     if is_pandas(x):
         return x
-    if dependencies.is_into_series(x):
+    if hasattr(x, "to_numpy") and dependencies.is_into_series(x):
         return nw.from_native(x, series_only=True).to_numpy()
     if not is_frame(x):
         return x
