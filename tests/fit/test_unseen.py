@@ -213,7 +213,9 @@ def test_an_own_model_that_xla_cannot_compile_fits():
 @pytest.mark.slow
 def test_a_search_routes_groups_to_the_folds(monkeypatch):
     (x, y), planned, make_plan = table("binary", 600), [], plans.make_plan
-    monkeypatch.setattr(plans, "make_plan", lambda *a: planned.append(a[2]) or make_plan(*a))
+    monkeypatch.setattr(
+        plans, "make_plan", lambda *a, **k: planned.append(a[2]) or make_plan(*a, **k)
+    )
     with sklearn.config_context(enable_metadata_routing=True):
         estimator = EUMClassifier("f1", folds=1, **SMALL).set_fit_request(groups=True)
         GridSearchCV(estimator, {}, cv=GroupKFold(2)).fit(x, y, groups=np.arange(600) // 6)
