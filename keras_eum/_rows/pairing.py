@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_eum._base.frames import columns_at, is_frame, names_of
+from keras_eum._base.frames import columns_at, is_frame, is_pandas, names_of
 
 _MOST_INPUTS = 100
 
@@ -87,7 +87,7 @@ def in_one_column_order(outputs: Any, y_true: Any, sample_weight: Any) -> tuple[
 def _holds_tables(parts: Any) -> bool:
     """A model has a few inputs. A longer list is a list of rows."""
     is_short = isinstance(parts, tuple | list) and len(parts) <= _MOST_INPUTS
-    return is_short and any(hasattr(part, "iloc") or is_frame(part) for part in parts)
+    return is_short and any(is_pandas(part) or is_frame(part) for part in parts)
 
 
 def _named_parts(name: str, parts: Any) -> list[tuple[str, Any]]:

@@ -159,8 +159,8 @@ class _Column:
 
     def dates(self, kind: Kind) -> np.ndarray:
         """On the clocks of the kind's zone."""
-        own = spellings.day_is_first(self._texts)
-        order = own if kind.day_is_first is None else kind.day_is_first
+        if (order := kind.day_is_first) is None:
+            order = spellings.day_is_first(self._texts)
         clock = kind.zone and zones.named(kind.zone)
 
         def written(value: Any) -> str:

@@ -9,7 +9,7 @@ from keras import ops
 from scipy import sparse
 
 from keras_eum._base.backend import to_numpy
-from keras_eum._base.frames import is_frame
+from keras_eum._base.frames import is_frame, is_pandas
 from keras_eum._fit.networks import chained
 from keras_eum._rows.arrays import as_numeric_array
 from keras_eum._rows.pairing import column_names, in_column_order
@@ -71,7 +71,7 @@ class TableModel(Chain):
         parts = list(x.values()) if isinstance(x, dict) else [x]
         on_host = all(
             isinstance(part, np.ndarray)
-            or hasattr(part, "iloc")
+            or is_pandas(part)
             or is_frame(part)
             or sparse.issparse(part)
             for part in parts

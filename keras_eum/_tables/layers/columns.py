@@ -65,7 +65,7 @@ class Columns(keras.layers.Layer):
         return keras.KerasTensor((None, self.width), "float64")
 
     def call(self, inputs: dict[str, Tensor]) -> Tensor:
-        settings = self.get_config()
+        settings = json.loads(self._settings)
         flat = {name: tf.reshape(column, [-1]) for name, column in inputs.items()}
         if (zones := settings["zones"]) is not None:
             flat = _checked(flat, settings)

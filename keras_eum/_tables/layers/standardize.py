@@ -55,9 +55,9 @@ class Standardize(keras.layers.Layer):
         self._in_bag = np.isin(np.arange(len(centres)), bag).astype("float32")
         self._coded = np.array([column for column, _ in levels], "int32")
         self._codes = np.array([value for _, value in levels], self.dtype)
-        self.gaps = np.array(gaps or [], "int32")
+        self._gaps = np.array(gaps or [], "int32")
         self.fills_gaps, self.has_bag = gaps is not None, bool(bag)
-        self._padding, self.width = padding, len(centres) + len(levels) + len(self.gaps) + padding
+        self._padding, self.width = padding, len(centres) + len(levels) + len(self._gaps) + padding
 
     def padded_to(self, width: int) -> Self:
         padding = self._padding + width - self.width
@@ -93,8 +93,8 @@ class Standardize(keras.layers.Layer):
         parts = [z]
         if self._coded.size:
             parts.append(narrow(xp.equal(xp.take(filled, self._coded, axis=1), self._codes)))
-        if self.gaps.size:
-            parts.append(narrow(xp.isnan(xp.take(x, self.gaps, axis=1))))
+        if self._gaps.size:
+            parts.append(narrow(xp.isnan(xp.take(x, self._gaps, axis=1))))
         z = xp.concatenate(parts, axis=1)
         return xp.pad(z, [(0, 0), (0, self._padding)]) if self._padding else z
 
