@@ -85,6 +85,6 @@ def test_the_estimator_on_other_backends(backend):
     if importlib.util.find_spec(backend) is None:
         missing(f"No {backend}; install the extra of that name.")
     scores = run_python(
-        "-m", "tests.sklearn.on_backend", KERAS_BACKEND=backend, JAX_PLATFORMS="cpu"
+        "-m", "tests.estimator.on_backend", KERAS_BACKEND=backend, JAX_PLATFORMS="cpu"
     )
     assert len(scores.split()) == 3 and min(map(float, scores.split())) > 0.9
