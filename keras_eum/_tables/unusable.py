@@ -9,6 +9,7 @@ from scipy import sparse
 from keras_eum._tables import spellings
 
 _FEWEST_ROWS = 50
+_STRAY_CHANGES = 9  # of label, beyond those that sorted rows have
 _NEARLY_ALL = 0.9  # since rows get copied, and numbers lost
 
 
@@ -19,7 +20,7 @@ def row_numbers(columns: dict[Any, np.ndarray], y: Any) -> list[Any]:
     """
     if len(columns) < 2:
         return []
-    is_sorted = y.ndim == 1 and np.count_nonzero(np.diff(y)) < _FEWEST_ROWS / 5
+    is_sorted = y.ndim == 1 and np.count_nonzero(np.diff(y)) < len(np.unique(y)) + _STRAY_CHANGES
 
     def is_number(values: np.ndarray) -> bool:
         if values.dtype == object or (values[:_FEWEST_ROWS] % 1 > 0).any():

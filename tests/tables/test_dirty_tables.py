@@ -151,6 +151,14 @@ def test_row_numbers_with_flaws_are_found_and_a_panels_days_are_not(rng):
     assert unusable.row_numbers(columns | others, rows >= 800) == list(columns)
 
 
+@pytest.mark.parametrize("classes", [2, 40])
+def test_an_id_with_wide_steps_is_found_where_rows_are_sorted_by_label(rng, classes):
+    y = rng.integers(classes, size=1000)
+    columns = {"id": 1.0 * rng.integers(5, 90, 1000).cumsum(), "size": rng.normal(size=1000)}
+    assert unusable.row_numbers(columns, np.sort(y)) == ["id"]
+    assert unusable.row_numbers(columns, y) == []
+
+
 def test_pyarrow_has_long_codes_too_and_a_minus_may_trail():
     codes = [2**60, 2**60 + 1] * 3
     read, _ = EUMClassifier("f1")._table(pa.table({"a": codes, "column_names": ["1.5-"] * 6}))
