@@ -18,7 +18,7 @@ _SELECTING |= {"Unpack", "Reshape", "Squeeze", "ExpandDims", "Shape"}
 
 def checks(inputs: dict[str, Tensor]) -> list[Any]:
     """Assertions for the graph that has just been traced from these inputs."""
-    found = []
+    found, spoilers = [], {}
     for name, features in inputs.items():
         if not features.dtype.is_floating:
             continue
@@ -40,8 +40,8 @@ def checks(inputs: dict[str, Tensor]) -> list[Any]:
             read = [tf.reduce_any(tf.math.is_nan(part)) for part in _parts_read(features)]
             found.append((name, tf.reduce_any([False, *read])))
         if mixed:
-            spoiled = tf.reduce_any([_has_gap(part) for part in mixed])
-            found.append((name, _has_gap(features) & spoiled))
+            spoilers[name] = _has_gap(features) & tf.reduce_any([_has_gap(one) for one in mixed])
+    found += _likeliest(spoilers, inputs).items()
     remedy = (
         "Fill in the gap, or impute it in the model, as with `keras.ops.nan_to_num`. If the "
         "model does deal with it, export with check_features=False."
@@ -58,6 +58,15 @@ def checks(inputs: dict[str, Tensor]) -> list[Any]:
         if op.type == "Assert" and op not in earlier:
             op._add_control_inputs(assertions)  # noqa: SLF001
     return assertions
+
+
+def _likeliest(spoilers: dict[str, Tensor], inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Beside an infinity in one input, another's NaN may well have been filled in."""
+    if len(spoilers) < 2:
+        return spoilers
+    infinite = {k: one & tf.reduce_any(tf.math.is_inf(inputs[k])) for k, one in spoilers.items()}
+    has_none = ~tf.reduce_any(list(infinite.values()))
+    return {name: infinite[name] | (one & has_none) for name, one in spoilers.items()}
 
 
 def reached(start: Iterable[Any], neighbours: Callable[[Any], Iterable[Any]]) -> dict[Any, None]:

@@ -142,13 +142,17 @@ def make_plan(
     return Plan(splits, ids, divided_rows, left_out, holding.confidence)
 
 
-def check_certifiable(objective: Objective, plan: Plan) -> None:
-    """What cannot work should not cost a training run."""
+def check_certifiable(
+    objective: Objective, plan: Plan, context: dict[str, np.ndarray] | None = None
+) -> None:
+    """What cannot work should not cost a training run. `context` has a value for each place."""
     if plan.confidence is not None and (apart := plan.splits[0].apart) and objective.limits:
         y, weights = apart.labels()
         axes = len(apart.positions.outputs) - 1 if apart.positions else 1
         blank = np.zeros((*y.shape[:axes], objective.num_labels))
-        rows = read_held_out(y, blank, weights, objective.task, groups=plan.units_of(apart.rows))
+        own = {name: values[apart.rows] for name, values in (context or {}).items()}
+        units = plan.units_of(apart.rows)
+        rows = read_held_out(y, blank, weights, objective.task, groups=units, context=own)
         check_enough_rows(Problem(objective, rows), plan.confidence, plan.divided_rows)
 
 

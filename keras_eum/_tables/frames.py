@@ -33,6 +33,7 @@ class Kind(NamedTuple):
     is_strict: bool = False
     decimal_mark: str | None = None  # these two as the training text had them
     day_is_first: bool | None = None
+    largest_share: float | None = None  # of those that were written with %
 
 
 Kinds = dict[str, Kind]
@@ -55,7 +56,10 @@ def kinds_of(frame: Any) -> Kinds:
 
 def needs_names(kinds: Kinds) -> bool:
     """Whether new rows cannot be read as one matrix, without these."""
-    return any(one.name in ("date", "text") or one.decimal_mark == "," for one in kinds.values())
+    return any(
+        one.name in ("date", "text") or one.decimal_mark == "," or one.largest_share
+        for one in kinds.values()
+    )
 
 
 def as_numeric(frame: Any) -> np.ndarray:
@@ -125,13 +129,20 @@ class _Column:
         whole += [text for text in self._texts if text.isascii() and text.isdigit()]
         is_long = any(len(one) > _EXACT_DIGITS for one in whole) and self._recurs()
         is_padded = any(re.match(r"0\d", one) for one in whole)
-        if is_long or (is_padded and len({one.lstrip("0") for one in whole}) < len(set(whole))):
+        codes = set(self._texts if self._is_category else whole if is_padded else ())
+        # Such as "01" and "1", or "250.1" and "250.10".
+        if is_long or len({spellings.number(one, mark) for one in codes}) < len(codes):
             return Kind("text")
-        if is_padded or (self._is_category and self._texts):
+        if codes:
             return Kind("digits")
         has_marks = any("," in text or "." in text for text in self._texts)
+        shares = (
+            abs(_number(text, mark)) for text in self._texts if spellings.is_share(text, mark)
+        )
         return Kind(
-            "code" if self._is_category else "number", decimal_mark=mark if has_marks else None
+            "code" if self._is_category else "number",
+            decimal_mark=mark if has_marks else None,
+            largest_share=max(shares, default=None),
         )
 
     def numbers(self, kind: Kind) -> np.ndarray:
@@ -143,6 +154,10 @@ class _Column:
             values = self._each(lambda one: _number(one, mark), np.nan, "float64")
         if np.isinf(values).any():
             raise Unclear(values[np.isinf(values)][0].item(), "finite numbers")
+        if kind.largest_share:
+            for place in np.flatnonzero(abs(values) > max(1, kind.largest_share)):
+                if "%" not in str(given := self.distinct[self._factors[1][place]]):
+                    raise Unclear(given, "shares, as '12%' or 0.12, since some had a % sign")
         return values
 
     def text(self, kind: Kind) -> np.ndarray:

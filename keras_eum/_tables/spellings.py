@@ -81,6 +81,10 @@ def decimal_mark(texts: list[str]) -> str:
     return "," if commas > points else "."
 
 
+def is_share(text: str, mark: str) -> bool:
+    return "%" in text and number(text, mark) is not None
+
+
 def has_unit(text: str) -> bool:
     return len(text) <= _LONGEST and bool(_WITH_UNIT.fullmatch(text))
 

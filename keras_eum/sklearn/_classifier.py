@@ -287,7 +287,7 @@ class EUMClassifier(ReadsFeatures, ReadsLabels, ClassifierMixin, BaseEstimator):
         plan = plans.make_plan(given, validation, groups, plain, holding, rng, times=times, x=X)
         if self._has_partners() and not (holding.folds or holding.splitter):
             plan = shortened(plan, plain)
-        plans.check_certifiable(plain, plan)
+        plans.check_certifiable(objective, plan, context)
         with seeded_layers(seed):
             each: list[encoding.Encoders] = [[] for _ in plan.splits]
             if self.model is None or self._kinds:

@@ -94,6 +94,7 @@ def test_the_features_keep_what_tells_the_label(made, rng):
         (["2024-03-01T10:00Z", "2024-03-01T11:00"], "without a time zone"),
         (["13-Jan-24", "14-Jan-24"], "apart.*Received: '13-Jan-24'"),
         (["980", "1.250"], "point.*Received: '1.250'"),
+        (["12%", "13"], "as '12%' or 0.12.*Received: '13'"),
         (["$12", "€12"], "one currency.*Received: '€12'"),
         ([f"{one}.20 EUR" for one in range(60)], "without a unit.*Received: '0.20 EUR'"),
     ],
@@ -188,6 +189,21 @@ def test_new_rows_are_read_as_the_training_text_was():
     assert (found["a"][0], found["b"][0]) == (1234, "2024-02-01T00:00")
 
 
+def test_a_percentage_that_lost_its_sign_is_refused():
+    kinds = frames.kinds_of(pd.DataFrame({"a": ["12%", "150 %"]}))
+    assert frames.needs_names(kinds)
+    found = frames.read(pd.DataFrame({"a": [0.12, 1.5, "900%", None]}), kinds)
+    np.testing.assert_array_equal(found["a"], [0.12, 1.5, 9, np.nan])
+    with pytest.raises(ValueError, match=r"Column 'a' .* shares.*Received: 12"):
+        frames.read(pd.DataFrame({"a": [0, 12]}), kinds)
+
+
+@pytest.mark.parametrize("codes", [["250.1", "250.10"], ["01", "1"], ["1e1", "10"]])
+def test_categories_that_are_one_number_stay_apart(codes):
+    read, _ = EUMClassifier("f1")._table(pd.DataFrame({"a": pd.Categorical(codes * 3)}))
+    assert list(read["a"]) == codes * 3
+
+
 @given(st.decimals(-(10**9), 10**9, places=2), st.sampled_from([",.", ".,", " ,", "'."]))
 def test_numbers_in_each_convention(value, marks):
     text = f"{value:,}".translate(str.maketrans(",.", marks))
@@ -211,6 +227,8 @@ def test_the_export_decides_as_the_estimator_does_or_refuses(tmp_path, rng):
     placed = pd.to_datetime(rng.integers(1.7e9, 1.73e9, 600), unit="s", utc=True)
     frame = pd.DataFrame({"placed": placed.tz_convert("Europe/Paris"), "size": rng.random(600)})
     frame["shop"] = rng.choice(["Zürich Nord", "yes"], 600)
+    for name in "abyz":  # with gaps that an infinity elsewhere must not be blamed on
+        frame[name] = np.where(rng.random(600) < 0.1, np.nan, rng.random(600))
     fitted = EUMClassifier("f1", **QUICK).fit(pa.table(frame), frame.placed.dt.hour < 6)
     served, p = Served(fitted.model_, tmp_path), fitted.predict_proba(frame)[:, 1:]
     np.testing.assert_array_equal(fitted.predict_proba(pl.from_pandas(frame))[:, 1:], p)
@@ -222,6 +240,7 @@ def test_the_export_decides_as_the_estimator_does_or_refuses(tmp_path, rng):
         ("placed", "2023-02-29", "must hold dates"),
         ("shop", unicodedata.normalize("NFD", "Zürich Nord"), "NFC"),
         ("size", np.nan, "is empty in all rows"),
+        ("size", np.inf, "infinity"),
     ]:
         with pytest.raises(tf.errors.InvalidArgumentError, match=f"`{name}` .*{words}"):
             served("serving_default", **plain | {name: [value] * 600})

@@ -101,6 +101,15 @@ def test_a_column_that_cannot_weigh_is_named(frame, words):
         EUMClassifier(CAPPED, pos_label="fraud").fit(frame, Y)
 
 
+def test_too_few_rows_for_a_groups_floor_cost_no_training():
+    def never_built(*sizes):
+        pytest.fail("A network was built.")
+
+    goal = Constrained("precision", at_least={Weighted("recall", by="abroad"): 0.95})
+    with pytest.raises(ValueError, match="No rule can be shown"):
+        EUMClassifier(goal, pos_label="fraud", model=never_built).fit(FRAME[:600], Y[:600])
+
+
 def test_an_old_pickle_asks_for_a_new_fit():
     old = pickle.loads((ROOT / "tests/releases/0.2.0/estimator.pickle").read_bytes())
     with pytest.raises(ValueError, match="Fit again"):
