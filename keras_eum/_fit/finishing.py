@@ -14,7 +14,7 @@ from keras_eum._goal.objective import Objective
 from keras_eum._rows.context import names_in
 from keras_eum._rows.held_out import counted
 from keras_eum._rows.rows import Rows
-from keras_eum._rows.usable import is_at_chance
+from keras_eum._rows.usable import is_at_chance, is_backwards
 from keras_eum._statistics.estimates import check_views
 from keras_eum._statistics.figures import Report
 from keras_eum._statistics.report import report_on
@@ -124,6 +124,10 @@ def check_learned(plan: Plan, trained: list[Trained]) -> None:
             "`learning_rate` for a pretrained network, and a higher one or more `max_epochs` for a "
             "new one."
         )
+
+
+def ranks_backwards(plan: Plan, trained: list[Trained]) -> bool:
+    return is_backwards(_with_weight(held_out_of(plan, trained).rows))
 
 
 def check_not_constant(objective: Objective, done: Ruled) -> None:

@@ -8,6 +8,20 @@ import numpy as np
 from keras_eum._fit.folds import Fold
 from keras_eum._fit.halves import drawn_apart
 
+_LEAST_OF_A_SHARE = 0.25
+
+
+def can_divide(times: np.ndarray, share: float, cuts: int) -> bool:
+    """Whether the moments are many and even enough to cut off about that share so many times."""
+    for _ in range(cuts):
+        if not np.ptp(times):
+            return False
+        is_late = latest(times, np.arange(len(times)), share)
+        if min(is_late.mean() / share, (1 - is_late.mean()) / (1 - share)) < _LEAST_OF_A_SHARE:
+            return False
+        times = times[~is_late]
+    return True
+
 
 def can_follow(times: np.ndarray, units: np.ndarray, shares: list[float]) -> bool:
     """Whether whole groups make up about each of those shares of the latest rows."""

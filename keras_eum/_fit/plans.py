@@ -102,10 +102,8 @@ def make_plan(
     if ids is None and (given.positions or not holding.find_copies):
         ids = np.arange(divided.y.shape[0])
     times = None if validation or own_folds else times
-    shares = [holding.fraction, holding.fraction * (2 - holding.fraction)]
-    shares = shares[: 2 if holding.confidence else 1]
-    if times is not None and groups is not None:
-        times = _unless_groups_span(times, divided.rows, units, shares)
+    if times is not None and not _can_go_by_time(times[divided.rows], units, holding):
+        times = None
     if holding.confidence is not None:
         if own_folds:
             drawn = orders.apart_from(own_folds, divided.rows, units, holding.fraction, rng)
@@ -170,17 +168,24 @@ def _own_folds(
     return orders.folds_of(holding.splitter, x, given.y, ids)
 
 
-def _unless_groups_span(
-    times: np.ndarray, rows: np.ndarray, units: np.ndarray, shares: list[float]
-) -> np.ndarray | None:
-    if orders.can_follow(times[rows], units, shares):
-        return times
-    warn(
-        "The rows are in order of time, but `groups` last through most of it, so whole groups are "
-        "held out: the report then speaks of new groups in the same period. If new rows will be "
-        "later ones of these groups, drop `groups`."
-    )
-    return None
+def _can_go_by_time(times: np.ndarray, units: np.ndarray, holding: Holding) -> bool:
+    shares = [holding.fraction, holding.fraction * (2 - holding.fraction)]
+    shares = shares[: 2 if holding.confidence else 1]
+    if not orders.can_divide(times, holding.fraction, len(shares)):
+        cause = (
+            "too many of them have one date to hold out the latest, so they are drawn at random: "
+            "the report then speaks of the same period. For later rows, pass `validation_data`."
+        )
+    elif not orders.can_follow(times, units, shares):
+        cause = (
+            "`groups` last through most of it, so whole groups are held out: the report then "
+            "speaks of new groups in the same period. If new rows will be later ones of these "
+            "groups, drop `groups`."
+        )
+    else:
+        return True
+    warn(f"The rows are in order of time, but {cause}")
+    return False
 
 
 def _check_sides(strata: Any, folds: list[Fold], splitter: Any) -> None:

@@ -27,15 +27,18 @@ def check_both_kinds(name: str, rows: Rows) -> None:
 
 def check_not_backwards(rows: Rows, *, each_column: bool = False) -> None:
     """By ranks, which a few extreme scores cannot decide."""
-    ranks, labels, weights = _ranked(rows, rows.outputs)
-    if _agreement(ranks, labels, weights) < -_BACKWARDS:
+    if is_backwards(rows):
         raise ValueError(
             "`probabilities` must rise with the label. Received: scores that are lower for "
             "positive rows than for the others. Pass the positive class's column, or 1 - p; with "
             "several columns, put them in the order of the classes."
         )
     if each_column:
-        _check_each_column(ranks, labels, weights)
+        _check_each_column(*_ranked(rows, rows.outputs))
+
+
+def is_backwards(rows: Rows) -> bool:
+    return _agreement(*_ranked(rows, rows.outputs)) < -_BACKWARDS
 
 
 def is_at_chance(rows: Rows) -> bool:

@@ -11,7 +11,13 @@ import numpy as np
 
 from keras_eum._base.backend import Tensor, to_numpy
 from keras_eum._fit import networks
-from keras_eum._fit.finishing import calibration_of, held_out_of, mean_apart
+from keras_eum._fit.finishing import (
+    NothingLearned,
+    calibration_of,
+    held_out_of,
+    mean_apart,
+    ranks_backwards,
+)
 from keras_eum._fit.members import averaged, new_members
 from keras_eum._fit.plans import Plan, Split
 from keras_eum._fit.recipe import Recipe
@@ -86,12 +92,19 @@ def trained_network(
     splits = fold_encoders.encoded_splits(each, plan.splits)
     trained = train_all(members, splits, Run(objective, logits, recipe), rng)
     inputs = [keras.Input(probe.shape[1:]) for _ in members]
-    mean = averaged(members, inputs, objective.task, logits)
+    kinds = [(averaged(members, inputs, objective.task, logits), trained)]
     if choice.has_partners:
         layers, others = zip(*_partners(each, plan.splits, trained, objective, rng), strict=True)
         joined = MeanOfMembers(task=objective.task, from_logits=True, name="mean_of_partners")
-        means = [mean, joined([layer(one) for layer, one in zip(layers, inputs, strict=True)])]
-        mean, trained = _blended(means, [trained, list(others)], plan, objective)
+        mean = joined([layer(one) for layer, one in zip(layers, inputs, strict=True)])
+        kinds.append((mean, list(others)))
+    if not (kinds := [one for one in kinds if not ranks_backwards(plan, one[1])]):
+        raise NothingLearned(
+            "What the training rows teach is reversed on the held-out ones, where positives score "
+            "lower than the others. If those rows are later, drop the columns that drift with "
+            "time, such as levels in place of changes; or train on a longer period."
+        )
+    mean, trained = kinds[0] if len(kinds) == 1 else _blended(kinds, plan, objective)
     mean = GapCheck(inputs=[("features", [])])([mean, inputs[0]])
     together = keras.Model(inputs if len(inputs) > 1 else inputs[0], mean)
     return encoding.behind(each, together, table), trained
@@ -119,9 +132,10 @@ def _partners(
 
 
 def _blended(
-    means: list[Tensor], kinds: list[list[Trained]], plan: Plan, objective: Objective
+    members: list[tuple[Tensor, list[Trained]]], plan: Plan, objective: Objective
 ) -> tuple[Tensor, list[Trained]]:
     """The plain mean of each kind's calibrated probabilities. A fitted weight did worse."""
+    means, kinds = zip(*members, strict=True)
     blind = [held_out_of(plan, one) for one in kinds]
     calibrations = list(map(calibration_of, blind))
 

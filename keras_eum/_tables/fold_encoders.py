@@ -3,7 +3,7 @@
 A vocabulary that a held-out row helped to choose would know that row better than any new one.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from keras_eum.data._lookup import lookup
 
 
 def fitted_encoders(
-    table: Any, kinds: frames.Kinds, splits: list[Split], unused: Sequence[Any] = ()
+    table: Any, kinds: frames.Kinds, splits: list[Split]
 ) -> list[encoding.Encoders]:
     """All give rows of one width, so that the networks can share a compiled step."""
     is_raw = isinstance(table, dict)
@@ -31,7 +31,6 @@ def fitted_encoders(
     has_gaps = is_raw or any(np.isnan(t.data if sparse.issparse(t) else t).any() for t in tables)
     complete = [key for key, values in columns_in(table).items() if not any(are_gaps(values))]
     options: dict[str, Any] = {"fill_gaps": has_gaps, "exact": is_raw}
-    options["unused"] = list(map(numbers.index, unused)) if is_raw else unused
     options["complete"] = complete if has_gaps and not is_raw else []
     found: list[encoding.Encoders] = []
     for train, *_ in splits:

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import date, datetime, time, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
@@ -34,6 +34,7 @@ class Kind(NamedTuple):
     decimal_mark: str | None = None  # these two as the training text had them
     day_is_first: bool | None = None
     largest_share: float | None = None  # of those that were written with %
+    has_separators: bool = False  # beyond a decimal point
 
 
 Kinds = dict[str, Kind]
@@ -57,7 +58,7 @@ def kinds_of(frame: Any) -> Kinds:
 def needs_names(kinds: Kinds) -> bool:
     """Whether new rows cannot be read as one matrix, without these."""
     return any(
-        one.name in ("date", "text") or one.decimal_mark == "," or one.largest_share
+        one.name in ("date", "text") or one.has_separators or one.largest_share
         for one in kinds.values()
     )
 
@@ -117,14 +118,15 @@ class _Column:
             return self._date_kind()
         if any(type(one).__name__ in _WORDY for one in typed):
             return Kind("text")
-        mark = spellings.decimal_mark(self._texts)
-        if not self._mostly(lambda text: spellings.number(text, mark) is not None, typed):
-            # With few values, such as "36 months", they do as categories.
-            if len(self._texts) > _MOST_MEASURES and self._mostly(spellings.has_unit):
-                raise Unclear(
-                    next(filter(spellings.has_unit, self._texts)), "numbers without a unit"
-                )
+        if not any(self._mostly(partial(spellings.is_number, mark=one), typed) for one in ".,"):
+            self._check_no_unit()
             return Kind("text")
+        if self._is_category and any("," in text for text in self._texts):
+            return Kind("text")
+        return self._number_kind(typed)
+
+    def _number_kind(self, typed: list[Any]) -> Kind:
+        mark = "." if self._is_category else spellings.decimal_mark(self._texts)
         whole = [str(one) for one in typed if isinstance(one, int)]
         whole += [text for text in self._texts if text.isascii() and text.isdigit()]
         is_long = any(len(one) > _EXACT_DIGITS for one in whole) and self._recurs()
@@ -136,14 +138,19 @@ class _Column:
         if codes:
             return Kind("digits")
         has_marks = any("," in text or "." in text for text in self._texts)
-        shares = (
-            abs(_number(text, mark)) for text in self._texts if spellings.is_share(text, mark)
-        )
+        shares = (abs(spellings.number(one, mark) or 0) for one in self._texts if "%" in one)
         return Kind(
             "code" if self._is_category else "number",
             decimal_mark=mark if has_marks else None,
             largest_share=max(shares, default=None),
+            has_separators=mark == "," or any("," in text for text in self._texts),
         )
+
+    def _check_no_unit(self) -> None:
+        """With few values, such as "36 months", they do as categories."""
+        is_measured = len(self._texts) > _MOST_MEASURES and not self._is_category
+        if is_measured and self._mostly(spellings.unit_of) and spellings.share_units(self._texts):
+            raise Unclear(next(filter(spellings.unit_of, self._texts)), "numbers without a unit")
 
     def numbers(self, kind: Kind) -> np.ndarray:
         if self.is_numeric:
@@ -241,7 +248,7 @@ class _Column:
 
     def _mark(self, trained: str | None) -> str:
         """New rows may be written in the other way, if they leave no doubt."""
-        if trained and all(spellings.number(text, trained) is not None for text in self._texts):
+        if trained and all(spellings.is_number(text, trained) for text in self._texts):
             return trained
         return spellings.decimal_mark(self._texts)
 

@@ -25,7 +25,6 @@ def fitted_scaling(
     x: Any,
     *,
     codes: Sequence[int] = (),
-    unused: Sequence[int] = (),
     complete: Sequence[int] = (),
     fill_gaps: bool = False,
     exact: bool = False,
@@ -33,7 +32,6 @@ def fitted_scaling(
     """`codes` are the columns whose numbers name categories. `exact` asks for float64."""
     (centres, spreads, full, signed, has_gap), markers = _statistics(x)
     varies = spreads > _NOISE * abs(centres)
-    varies[list(unused)] = False
     in_bag = varies & (full < 0.5) & ~signed
     is_bag = in_bag.sum() >= _FEWEST_BAG_COLUMNS and full[in_bag].mean() < _FULLEST_BAG
     counts = {j: Counter(dense(x[:, [j]]).ravel().tolist()) for j in codes}

@@ -11,9 +11,10 @@ from dateutil import parser
 GAPS = {"", "?", "-", "na", "n/a", "nan", "nat", "none", "null", "missing", "unknown", "<na>"}
 GAPS |= {"#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # a spreadsheet's
 _TRUTHS = {"true": 1.0, "false": 0.0}
+_CURRENCY = re.compile(r"(?:[a-z]{0,2}\$|[£¥฿₠-₿])")
 _AROUND = re.compile(
-    r"(?P<open>\()?(?P<sign>[-+])?(?:[$€£¥] ?)?(?P<rest>.*?)(?P<owed>-)?(?: ?[$€£¥])?"
-    r"(?P<share> ?%)?(?(open)\))"
+    rf"(?P<open>\()?(?P<sign>[-+])?(?:{_CURRENCY.pattern} ?)?(?P<rest>.*?)(?P<owed>-)?"
+    rf"(?: ?{_CURRENCY.pattern})?(?P<share> ?%)?(?(open)\))"
 )
 _DIGITS = {
     mark: re.compile(
@@ -28,15 +29,17 @@ _MONTH += r"|oct(?:ober)?|(?:sept?|nov|dec)(?:ember)?)\.?"
 _DAY = r"\d\d?(?:st|nd|rd|th)?"
 _WEEKDAY = r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? "
 _DATE = re.compile(
-    rf"{_WEEKDAY}{_MONTH} \d\d? [\d:]{{8}} \d{{4}}"
+    rf"{_WEEKDAY}{_MONTH} \d\d? [\d:]{{8}} (?:[-+]\d{{4}} )?\d{{4}}"
     rf"|(?:{_WEEKDAY})?(?:\d{{4}}(?P<a>[-/.])(?:\d\d?|{_MONTH})(?P=a)\d\d?"
     r"|(?P<first>\d\d?)(?P<b>[-/.])(?P<second>\d\d?)(?P=b)(?P<year>\d{4}|\d\d)"
     rf"|(?:{_DAY}[-/. ]*{_MONTH}[-/, ]*|{_MONTH} {_DAY},? )(?P<named_year>\d{{4}}|\d\d))"
-    r"(?P<clock>(?:t|,? |:| at )\d\d?[:.]\d\d.*)?"
-    rf"|(?:19|20)\d\d-(?:0[1-9]|1[0-2])|{_MONTH}[- ]\d{{4}}|\d{{8}}t\d{{4,6}}z?",
+    r"(?P<clock>(?:t|,? |:| at | - )\d\d?(?:[:.]\d\d.*| ?[ap]m))?"
+    r"|(?:19|20)\d\d(?:[-/](?:0[1-9]|1[0-2])|-w\d\d)|(?:0[1-9]|1[0-2])/(?:19|20)\d\d"
+    rf"|{_MONTH}[- ]\d{{4}}|\d{{8}}(?:t\d{{4,6}}z?| \d\d:[\d:]+)",
     re.IGNORECASE,
 )
-_WITH_UNIT = re.compile(r"[-+]?[\d.,]+ [^\d ]{1,8}|[A-Z]{3} -?[\d.,]+[.,]\d+")
+_WITH_UNIT = re.compile(r"[-+$€£¥]*\d[\d., ]* (\D{1,8})|([A-Z]{3}|Rs\.?) -?[\d.,]+[.,]\d+")
+_MOST_UNITS, _MANY = 20, 20
 _LONGEST = 60
 _APART = "dates that tell day, month and year apart, such as '2024-03-31'"
 _FIRST_DAY = datetime(2000, 1, 1)  # for a month alone, where dateutil would take today's day
@@ -75,22 +78,32 @@ def decimal_mark(texts: list[str]) -> str:
         raise Unclear(padded[0], "numbers in which a point is plainly a decimal mark, or is not")
     if not any("," in text for text in marked) and not any(one.count(".") > 1 for one in marked):
         return "."
-    points, commas = (sum(number(text, mark) is not None for text in marked) for mark in ".,")
+    points, commas = (sum(is_number(text, mark) for text in marked) for mark in ".,")
     if points == commas == len(marked):
+        # So many fractions would not all have three digits, beside whole numbers in the hundreds.
+        hundreds = sum(100 <= (number(text, ".") or 0) < 1000 for text in texts)
+        if "$" in marked[0] or (hundreds and len(marked) >= _MANY):
+            return "."
         raise Unclear(marked[0], "numbers in which a comma is plainly a decimal mark, or is not")
     return "," if commas > points else "."
 
 
-def is_share(text: str, mark: str) -> bool:
-    return "%" in text and number(text, mark) is not None
+def is_number(text: str, mark: str) -> bool:
+    return number(text, mark) is not None
 
 
-def has_unit(text: str) -> bool:
-    return len(text) <= _LONGEST and bool(_WITH_UNIT.fullmatch(text))
+def unit_of(text: str) -> str | None:
+    found = _WITH_UNIT.fullmatch(text) if len(text) <= _LONGEST else None
+    return (found[1] or found[2]) if found else None
+
+
+def share_units(texts: list[str]) -> bool:
+    """As postcodes such as 1062 AB do not."""
+    return len(set(map(unit_of, texts))) <= min(_MOST_UNITS, len(texts) / 10)
 
 
 def check_one_currency(texts: list[str]) -> None:
-    by_sign = {sign: text for text in texts for sign in "$€£¥" if sign in text}
+    by_sign = {sign: text for text in texts for sign in _CURRENCY.findall(text.lower())}
     if len(by_sign) > 1:
         raise Unclear(list(by_sign.values())[1], "amounts in one currency")
 
@@ -116,7 +129,7 @@ def moment(text: str, day_first: bool | None) -> datetime:
         raise Unclear(text, _APART)
     whole = text
     if found["clock"]:  # which may be written 13.20
-        clock = re.sub(r"^\D+(\d\d?)[:.](\d\d)(?:[:.](\d\d))?", _with_colons, found["clock"])
+        clock = re.sub(r"^\D+(\d\d?)(?:[:.](\d\d))?(?:[:.](\d\d))?", _with_colons, found["clock"])
         whole = text[: found.start("clock")] + clock
     if found["first"]:
         day, month = (int(found[key]) for key in ("first", "second")[:: 1 if day_first else -1])

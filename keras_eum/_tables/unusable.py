@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from keras_eum._rows.arrays import dense
 from keras_eum._tables import spellings
 
 _FEWEST_ROWS = 50
-_STRAY_CHANGES = 9  # of label, beyond those that sorted rows have
+_STRAY_CHANGES = 9
+_DAYS_OF_A_YEAR = 365, 366
 _NEARLY_ALL = 0.9  # since rows get copied, and numbers lost
 
 
@@ -20,7 +22,7 @@ def row_numbers(columns: dict[Any, np.ndarray], y: Any) -> list[Any]:
     """
     if len(columns) < 2:
         return []
-    is_sorted = y.ndim == 1 and np.count_nonzero(np.diff(y)) < len(np.unique(y)) + _STRAY_CHANGES
+    is_sorted = stray_changes(y) <= _STRAY_CHANGES
 
     def is_number(values: np.ndarray) -> bool:
         if values.dtype == object or (values[:_FEWEST_ROWS] % 1 > 0).any():
@@ -30,6 +32,8 @@ def row_numbers(columns: dict[Any, np.ndarray], y: Any) -> list[Any]:
         # A count may start again, where a few tables were joined.
         if len(distinct) < max(_FEWEST_ROWS, y.shape[0] / 4) or (distinct % 1).any():
             return False
+        if len(distinct) in _DAYS_OF_A_YEAR and distinct[-1] <= max(_DAYS_OF_A_YEAR) < len(values):
+            return False
         steps = np.diff(values)
         counts = max(np.mean(steps == 1), np.mean(steps == -1)) > 0.5
         fills = np.ptp(distinct) < 2 * len(distinct) and (rows == 1).sum() > _NEARLY_ALL * len(
@@ -38,6 +42,22 @@ def row_numbers(columns: dict[Any, np.ndarray], y: Any) -> list[Any]:
         return bool(counts or fills or (is_sorted and abs(np.sign(steps).mean()) > _NEARLY_ALL))
 
     return [name for name, values in columns.items() if is_number(values)]
+
+
+def stray_changes(y: Any) -> float:
+    """Of label, from row to row, beyond those that sorted rows have."""
+    return int(np.count_nonzero(np.diff(y))) + 1 - len(np.unique(y)) if y.ndim == 1 else np.inf
+
+
+def blanked(table: Any, keys: list[Any]) -> Any:
+    """With zeros in those columns, so that they neither teach anything nor hide a copy."""
+    if not keys:
+        return table
+    if isinstance(table, dict):
+        return table | {key: np.zeros_like(table[key]) for key in keys}
+    table = np.array(dense(table))
+    table[:, keys] = 0
+    return table
 
 
 def columns_in(table: Any) -> dict[Any, np.ndarray]:

@@ -12,7 +12,7 @@ from keras_eum._base.warn import warn
 from keras_eum._rows.arrays import dense
 from keras_eum._tables import zones
 from keras_eum._tables.frames import Kinds
-from keras_eum._tables.layers.columns import Columns, plain, spaced, trimmed
+from keras_eum._tables.layers.columns import Columns, folded, spaced, trimmed
 from keras_eum._tables.layers.dates import minutes_of
 
 _FEWEST_ROWS_OF_A_VALUE, _MOST_FLAGS_OF_A_COLUMN, _MOST_FLAGS = 3, 2000, 4000
@@ -69,19 +69,19 @@ def fitted_columns(
     counts, words, spelled, worths = {}, {}, {}, {}
     for name in named("text"):
         exact = trimmed(table[name])
-        folded, exact = (
-            np.array(list(map(bytes.decode, one.numpy())), object) for one in (plain(exact), exact)
+        values, exact = (
+            np.array(list(map(bytes.decode, one.numpy())), object) for one in (folded(exact), exact)
         )
-        if _is_free_text(name, own := Counter(folded)):
+        if _is_free_text(name, own := Counter(values)):
             words[name] = _word_counts(own)
             continue
-        counts[name], spelled[name] = own, _rival_spellings(folded, exact)
+        counts[name], spelled[name] = own, _rival_spellings(values, exact)
         numbers = {value: number for number, value in enumerate(own)}
-        worths[name] = jaggedness(np.array([numbers[one] for one in folded]), targets)
+        worths[name] = jaggedness(np.array([numbers[one] for one in values]), targets)
     days = {name: minutes_of(name, table[name]).numpy() / 1440 for name in named("date")}
     layer = Columns(
         numbers=named("number", "code"),
-        dates=[(name, np.nanmin(one), np.nanmax(one)) for name, one in days.items()],
+        dates=[(name, *_span(one)) for name, one in days.items()],
         categories=commonest(counts, worths),
         words=commonest(words),
         spellings=commonest(spelled, worths),
@@ -112,23 +112,27 @@ def commonest(
     return [(key, values) for key, values in listed.items() if values]
 
 
+def _span(days: np.ndarray) -> tuple[float, float]:
+    return (0.0, 0.0) if np.isnan(days).all() else (np.nanmin(days), np.nanmax(days))
+
+
 def _is_free_text(name: str, counts: Counter[str]) -> bool:
     given = {value: rows for value, rows in counts.items() if value}
     rare = [value for value, rows in given.items() if rows < _FEWEST_ROWS_OF_A_VALUE]
     if sum(map(given.__getitem__, rare)) <= sum(given.values()) / 2:
         return False
-    if sum(" " in value for value in rare) > len(rare) / 2:
-        return True
-    warn(
-        f"Column {name!r} of `X` is text whose values are mostly too rare to learn from, such as "
-        f"{rare[0]!r}. Drop it if it holds ids, and convert it if it holds numbers or dates."
-    )
-    return False
+    has_words, some = sum(" " in value for value in rare) > len(rare) / 2, "".join(rare[:100])
+    if not has_words or sum(map(str.isdigit, some)) >= sum(map(str.isalpha, some)):
+        warn(
+            f"Column {name!r} of `X` is text whose values are mostly too rare to learn from, as "
+            f"{rare[0]!r} is. Drop it if it holds ids, and convert it if it holds numbers or dates."
+        )
+    return has_words
 
 
-def _rival_spellings(folded: np.ndarray, exact: np.ndarray) -> Counter[str]:
+def _rival_spellings(values: np.ndarray, exact: np.ndarray) -> Counter[str]:
     """Such as Bb beside bb, or 01 beside 001, which may be codes of their own."""
-    pairs = Counter(zip(folded, exact, strict=True))
+    pairs = Counter(zip(values, exact, strict=True))
     common = {pair: rows for pair, rows in pairs.items() if rows >= _FEWEST_ROWS_OF_A_VALUE}
     ways = Counter(value for value, _ in common)
     return Counter({own: rows for (value, own), rows in common.items() if ways[value] > 1})

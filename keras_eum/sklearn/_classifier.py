@@ -32,7 +32,7 @@ from keras_eum._rows.pairing import check_paired, column_names, in_column_order
 from keras_eum._tables import encoding, fold_encoders
 from keras_eum._tables.ensemble import Choice, shortened, trained_network, training_beside_partners
 from keras_eum._tables.model import TableModel
-from keras_eum._tables.times import times_in_order
+from keras_eum._tables.unusable import blanked
 from keras_eum.data._batches import counted_rows
 from keras_eum.layers._rule import margins
 from keras_eum.sklearn import _scoring
@@ -278,9 +278,10 @@ class EUMClassifier(ReadsFeatures, ReadsLabels, ClassifierMixin, BaseEstimator):
         # Until there are encoders, a batch holds its rows' numbers.
         given = given_rows("X", np.arange(len(y)), y, sample_weight, recipe.rows_in_batch)
         validation = None if later is None else self._validation(X, later, recipe.rows_in_batch)
-        unused = self._unused(table, y, column_names(X))
-        given, times = replace(given, x=table), times_in_order(X, table, kinds, unused)
-        divided = (validation or given).x
+        unused, times = self._unused_and_times(X, table, kinds, y)
+        divided = validation.x if validation else table
+        given = replace(given, x=blanked(table, unused))
+        validation = validation and replace(validation, x=blanked(divided, unused))
         context = self._context(divided, self.utility, column_names(X))
         # Networks only have to give probabilities, which the rule then weighs.
         plain = self._objective("f1") if context else objective
@@ -291,7 +292,7 @@ class EUMClassifier(ReadsFeatures, ReadsLabels, ClassifierMixin, BaseEstimator):
         with seeded_layers(seed):
             each: list[encoding.Encoders] = [[] for _ in plan.splits]
             if self.model is None or self._kinds:
-                each = fold_encoders.fitted_encoders(table, kinds, plan.splits, unused)
+                each = fold_encoders.fitted_encoders(given.x, kinds, plan.splits)
             choice = Choice(self.model, self.from_logits, self.hidden_units, self._has_partners())
             network, trained = trained_network(each, plan, plain, recipe, choice, rng)
         calibration, blind = calibrated(plan, trained)

@@ -17,8 +17,8 @@ from keras_eum._base.warn import warn
 from keras_eum._goal.objective import views_of
 from keras_eum._rows.context import names_in
 from keras_eum._rows.held_out import read_context
-from keras_eum._rows.pairing import in_column_order
-from keras_eum._tables import encoding, frames, unusable
+from keras_eum._rows.pairing import column_names, in_column_order
+from keras_eum._tables import encoding, frames, times, unusable
 from keras_eum._tables.model import TableModel, check_complete
 from keras_eum.utilities._lookup import UtilityLike
 
@@ -56,15 +56,21 @@ class ReadsFeatures:
         validate_data(self, X, reset=reset, skip_check_array=True)
         return check_array(frames.as_numeric(X), **options)
 
-    def _unused(self, table: Any, y: np.ndarray, names: list[str] | None) -> list[Any]:
-        found = unusable.row_numbers(unusable.columns_in(table), y)
+    def _unused_and_times(
+        self, X: Any, table: Any, kinds: frames.Kinds, y: np.ndarray
+    ) -> tuple[list[Any], np.ndarray | None]:
+        """A date may count through the rows, as a row number does; but not in order of label."""
+        found, names = unusable.row_numbers(unusable.columns_in(table), y), column_names(X)
+        order = times.order_of(X, table, kinds, () if unusable.stray_changes(y) else found)
+        found = [key for key in found if key != order.column]
         for key in found:
             name = names[key] if names and not self._kinds else key
             problem = f"Column {name!r} of `X` numbers the rows, which tells nothing about new ones"
+            remedy = "Drop it; or if it is a feature that the rows are sorted by, shuffle them."
             if self.model is not None and not self._kinds:
-                raise ValueError(f"{problem}, and `model` gets numbers as they are. Drop it.")
-            warn(f"{problem}. It is not used; drop it.")
-        return found
+                raise ValueError(f"{problem}, and `model` gets numbers as they are. {remedy}")
+            warn(f"{problem}. It is not used. {remedy}")
+        return found, order.times
 
     def _context(self, table: Any, goal: UtilityLike, columns: Any) -> dict[str, np.ndarray]:
         names, numeric = weight_names(goal), columns or []

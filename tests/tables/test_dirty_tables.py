@@ -20,7 +20,7 @@ from keras_eum._fit.plans import Split
 from keras_eum._tables import encoding, fold_encoders, frames, spellings, unusable, zones
 from keras_eum._tables.layers import dates
 from keras_eum._tables.layers.columns import Columns
-from keras_eum._tables.vocabularies import coded_columns
+from keras_eum._tables.vocabularies import coded_columns, fitted_columns
 from keras_eum.sklearn import EUMClassifier
 from tests.support import Served, network, table
 
@@ -95,6 +95,11 @@ def test_the_features_keep_what_tells_the_label(made, rng):
         (["13-Jan-24", "14-Jan-24"], "apart.*Received: '13-Jan-24'"),
         (["980", "1.250"], "point.*Received: '1.250'"),
         (["12%", "13"], "as '12%' or 0.12.*Received: '13'"),
+        (["R$ 12", "US$ 12"], "one currency"),
+        *[
+            ([form.format(one) for one in range(60)], "without a unit")
+            for form in ("${}.48 USD", "2 2{:02},39 kr", "{} sq ft", "Rs. {}.50")
+        ],
         (["$12", "€12"], "one currency.*Received: '€12'"),
         ([f"{one}.20 EUR" for one in range(60)], "without a unit.*Received: '0.20 EUR'"),
     ],
@@ -109,6 +114,8 @@ def test_what_is_ambiguous_is_refused(values, words):
     [
         "13/Jan/2024:13:20:00",
         "2024-Jan-13 13:20",
+        "13/01/2024 - 13:20",
+        "20240113 13:20:00",
         "20240113T132000",
         "13.01.2024 13.20",
         "Sat Jan 13 13:20:00 2024",
@@ -148,7 +155,11 @@ def test_row_numbers_with_flaws_are_found_and_a_panels_days_are_not(rng):
     rows = np.arange(1000.0)
     columns = {"copy": np.minimum(rows, 990), "gap": np.where(rows == 5, np.nan, rows)}
     columns |= {"joined": rows % 800, "shuffled": rng.permutation(columns["copy"])}
-    others = {"days": rows % 100, "counts": 1.0 * rng.integers(1500, size=1000)}
+    others = {
+        "days": rows % 100,
+        "of a year": rows % 365 + 1,
+        "counts": 1.0 * rng.integers(1500, size=1000),
+    }
     assert unusable.row_numbers(columns | others, rows >= 800) == list(columns)
 
 
@@ -187,6 +198,54 @@ def test_new_rows_are_read_as_the_training_text_was():
     kinds = frames.kinds_of(pd.DataFrame({"a": ["1.234,5"], "b": ["13/02/2024"]}))
     found = frames.read(pd.DataFrame({"a": ["1.234"], "b": ["01/02/2024"]}), kinds)
     assert (found["a"][0], found["b"][0]) == (1234, "2024-02-01T00:00")
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (["R$ 457.48", "R$ 1,200.00"], [457.48, 1200]),
+        (["₹ 457", "-₹5"], [457, -5]),
+        (["$457", "$1,262"], [457, 1262]),
+        ([f"{one:,}" for one in range(900, 1100)], range(900, 1100)),
+        (["72,301", "1,200,000"], [72301, 1200000]),
+        (["01/2021", "2021/02", "2021-W09"], [f"2021-0{one}-01T00:00" for one in "123"]),
+        (["13/01/2021 12 AM", "13/01/2021 1 PM"], ["2021-01-13T00:00", "2021-01-13T13:00"]),
+        (["Fri Jan 01 09:00:00 +0000 2021"], ["2021-01-01T09:00"]),
+    ],
+)
+def test_a_column_and_each_row_alone_are_read_alike(values, expected):
+    frame = pd.DataFrame({"a": values})
+    kinds = frames.kinds_of(frame)
+    assert list(frames.read(frame, kinds)["a"]) == list(expected)
+    assert frames.needs_names(kinds) or "," not in "".join(values)
+    assert [frames.read(frame[j : j + 1], kinds)["a"][0] for j in frame.index] == list(expected)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [f"10{one} {chr(65 + one % 26)}{chr(65 + one // 26)}" for one in range(10, 90)],
+        pd.Categorical([f"509{one} Köln" for one in range(10, 90)]),
+        ["500", "1,000", "2,500", "No deductible"],
+        pd.Categorical(["500", "1,000", "2,500"]),
+    ],
+)
+def test_names_that_look_like_amounts_are_text(values):
+    assert frames.kinds_of(pd.DataFrame({"a": values}))["a"].name == "text"
+
+
+@pytest.mark.parametrize("ways", [["None", ""], ["", "NA"], ["null", "NULL"]])
+def test_a_word_that_one_reader_takes_for_a_gap_is_one_value(ways):
+    trained, later = ({"a": np.array([one, "Full"] * 3, object)} for one in ways)
+    layer = fitted_columns(trained, {"a": frames.Kind("text")}, np.ones((6, 1)), [])
+    for rows in (trained, later):
+        np.testing.assert_array_equal(encoding.encoded([layer], rows), np.tile(np.eye(2), (3, 1)))
+
+
+def test_amounts_that_stay_text_get_a_warning():
+    table = {"a": np.array([f"EUR {one // 2}" for one in range(200, 400)], object)}
+    with pytest.warns(UserWarning, match="convert it if it holds numbers"):
+        fitted_columns(table, {"a": frames.Kind("text")}, np.ones((200, 1)), [])
 
 
 def test_a_percentage_that_lost_its_sign_is_refused():

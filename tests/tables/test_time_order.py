@@ -7,6 +7,7 @@ from sklearn import metrics
 from sklearn import model_selection as selection
 
 from keras_eum._fit import plans
+from keras_eum._tables import ensemble
 from keras_eum.sklearn import EUMClassifier
 from keras_eum.utilities import Constrained
 from tests.support import table
@@ -14,13 +15,14 @@ from tests.support import table
 X, Y = table("binary", 2000)
 FRAME = pd.DataFrame({"a": X[:, 0], "day": np.datetime64("2024-01-01") + np.arange(2000) // 20})
 FLOOR, ROWS = Constrained("precision", at_least={"recall": 0.6}), np.arange(2000)
+DAYS = ["2024-01-01", "2024-02-01", "2024-03-01"]
 
 
 @pytest.fixture
 def splits(monkeypatch):
     """As `fit` plans them, without training."""
 
-    def stop(_, plan):
+    def stop(_, plan, context):
         raise StopIteration([[one and one.rows for one in split] for split in plan.splits])
 
     def planned(goal, frame=FRAME, y=Y, folds="auto", **given):
@@ -44,6 +46,13 @@ def test_a_sorted_table_has_its_latest_rows_held_out(splits):
     "frame",
     [
         FRAME.set_index("day"),
+        FRAME.set_index("day").to_period("D"),
+        FRAME.astype({"day": str}).set_index("day"),
+        FRAME.assign(day=FRAME.day.dt.date).set_index([ROWS % 7, "day"]),
+        FRAME.assign(day=1_700_000_000 + ROWS),
+        FRAME.assign(day=(1_700_000_000 + ROWS) * 10**9),
+        FRAME.assign(day=pd.date_range("2015", periods=2000).strftime("%Y%m%d").astype(int)),
+        FRAME.assign(day=FRAME.day.dt.strftime("%Y%m%d%H%M%S").astype(int)),
         FRAME.assign(day=FRAME.day.dt.strftime("%Y%m%d").astype(int)),
         FRAME.assign(day=FRAME.day.astype("M8[s]").astype(int)),
         FRAME.assign(day=FRAME.day.dt.strftime("%d%b%Y")),
@@ -53,6 +62,48 @@ def test_a_sorted_table_has_its_latest_rows_held_out(splits):
 )
 def test_the_order_shows_however_the_time_is_written(splits, frame):
     np.testing.assert_array_equal(splits("f1", frame)[0][1], ROWS[1600:])
+
+
+@pytest.mark.parametrize("prices", [ROWS * 10**6 + 500_000_007, ROWS // 2 * 10**6 + 10**9])
+def test_sorted_prices_are_no_times(splits, prices):
+    assert splits("f1", FRAME.assign(day=prices))[0][1].min() < 100
+
+
+def test_a_long_id_is_no_time_where_rows_are_sorted_by_label(splits):
+    with pytest.warns(UserWarning, match="numbers the rows"):
+        assert splits("f1", FRAME.assign(day=10**9 + ROWS), np.sort(Y))[0][1].min() < 100
+
+
+@pytest.mark.parametrize("sizes", [(1700, 150, 150), (20, 20, 1960), (1990, 5, 5)])
+def test_a_few_uneven_dates_do_not_starve_a_part(splits, sizes):
+    with pytest.warns(UserWarning, match="too many of them have one date"):
+        (train, held_out, apart), *_ = splits(FLOOR, FRAME.assign(day=np.repeat(DAYS, sizes)))
+    assert len(train) > 1200 and min(len(held_out), len(apart)) > 300
+
+
+@pytest.mark.parametrize("kind", [{}, {"shop": "web"}])
+def test_a_row_number_hides_no_copy(splits, rng, kind):
+    rows = rng.permutation(np.r_[ROWS, np.flatnonzero(Y).repeat(3)])
+    frame = pd.DataFrame(X[rows]).add_prefix("x").assign(**kind)
+    with pytest.warns(UserWarning, match="numbers the rows"):
+        train, held_out, _ = splits("f1", frame.reset_index(), Y[rows])[0]
+    np.testing.assert_array_equal(np.sort(rows[np.r_[train, held_out]]), ROWS)
+
+
+@pytest.mark.slow
+def test_an_effect_that_turns_round_is_named():
+    frame = FRAME.assign(a=(Y + FRAME.a / 10) * np.where(ROWS < 1600, 1, -1) + (ROWS >= 1600))
+    with pytest.raises(ValueError, match="reversed on the held-out ones"):
+        EUMClassifier("f1", blend=False, max_epochs=2, random_state=0).fit(frame, Y)
+
+
+@pytest.mark.slow
+def test_networks_that_rank_backwards_leave_it_to_the_trees(monkeypatch):
+    verdicts = iter([True, False])
+    monkeypatch.setattr(ensemble, "ranks_backwards", lambda *_: next(verdicts))
+    fitted = EUMClassifier("f1", max_epochs=1, learning_rate=1e-9, random_state=0).fit(FRAME, Y)
+    expected = metrics.f1_score(Y[1600:], fitted.model_.predict(FRAME[1600:]))
+    assert fitted.report_["f1"]["value"] == pytest.approx(expected) and expected > 0.5
 
 
 def test_a_class_of_the_latest_rows_alone_is_refused(splits):

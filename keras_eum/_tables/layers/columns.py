@@ -15,6 +15,8 @@ from keras_eum._tables.spellings import GAPS
 FEWEST_EMPTY_ROWS = 10
 EMPTY = "is empty in all rows, but had no gap in `fit`. Check where it comes from."
 _GAP = rf"(?i)\s*({'|'.join(sorted(map(re.escape, GAPS)))})\s*"
+# pandas makes a gap of these words, and other readers keep them.
+_LOST_WORDS = r"^(#?n/a|na|<na>|nan|none|null)$"
 
 
 @keras.saving.register_keras_serializable(package="keras_eum")
@@ -24,7 +26,7 @@ class Columns(keras.layers.Layer):
     Args:
         numbers: The names of float64 columns.
         dates: For each column of ISO text, the first and the last day that were trained on.
-        categories: For each column, the values that have a flag, as `plain` gives them.
+        categories: For each column, the values that have a flag, as `folded` gives them.
         words: For each column of free text, the words that have a flag.
         spellings: For each column, values that also have a flag as `trimmed` gives them.
         zones: For each date, a `Zone` or None. Without this, text is read as in release 0.2.0.
@@ -75,12 +77,13 @@ class Columns(keras.layers.Layer):
             minutes = iso.minutes_of(name, flat[name], form, zones and zones[name])
             has_seasons = zones is None or last - first >= iso.FEWEST_DAYS_FOR_SEASONS
             parts.append(iso.parts_of(minutes, first, last, has_seasons=has_seasons))
-        flags, values = [], [plain(flat[name]) for name, _ in settings["categories"]]
+        fold = plain if zones is None else folded
+        flags, values = [], [fold(flat[name]) for name, _ in settings["categories"]]
         if values := values + [flat[name] for name, _ in settings["spellings"]]:
             prefixes = tf.constant([f"{j}:" for j in range(len(values))])
             flags.append(self._lookup(prefixes + tf.stack(values, axis=1)))
         for (name, _), vectorize in zip(settings["words"], self._vectorizers, strict=True):
-            flags.append(vectorize(spaced(flat[name])))
+            flags.append(vectorize(spaced(fold(flat[name]))))
         # The first flag is that of unknown values, which then set none.
         return tf.concat(parts + [tf.cast(one[:, 1:], tf.float64) for one in flags], axis=1)
 
@@ -98,9 +101,13 @@ def plain(text: Tensor) -> Tensor:
     return tf.strings.regex_replace(text, r"^0+(\d+)$", r"\1")
 
 
+def folded(text: Tensor) -> Tensor:
+    return tf.strings.regex_replace(plain(text), _LOST_WORDS, "")
+
+
 def spaced(text: Tensor) -> Tensor:
-    """Words with nothing but spaces between them."""
-    return tf.strings.regex_replace(plain(text), r"[^\pL\pN\pM]+", " ")
+    """The words of plain text, with nothing but spaces between them."""
+    return tf.strings.regex_replace(text, r"[^\pL\pN\pM]+", " ")
 
 
 def _checked(flat: dict[str, Tensor], settings: dict[str, Any]) -> dict[str, Tensor]:
