@@ -69,7 +69,8 @@ def run(name: str, rows: int, quick: bool) -> Record:
             omma.feedback(y[drawn], probabilities=p[drawn], decisions=decisions[drawn])
             shown = omma.report()
         else:
-            options = {"sample_weight": weights[drawn], "groups": drawn if case.grouped else None}
+            options = {"groups": drawn} if case.grouped else {}
+            options |= {"sample_weight": weights[drawn]} if case.weighted else {}
             shown = eum.report(case.utility, y[drawn], decisions[drawn], task=case.task, **options)
         found.append([shown[case.utility][key] for key in ("low", "high", "exact")])
     low, high, exact = np.transpose(found)
