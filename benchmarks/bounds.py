@@ -107,7 +107,8 @@ def report(records: list[Record], images: Path) -> str:
         )
         return [f"{r['name']} ({r['rows']:,})", f"{r['objective']}, {bound}", *cells, shares]
 
-    return table(["Stream (rows)", "Goal", *METHODS, "OMMA over hindsight"], map(line, records))
+    header = ["Stream (rows)", "Goal", *METHODS, "The three OMMAs ÷ hindsight"]
+    return table(header, map(line, records))
 
 
 BENCHMARK = Benchmark(jobs, run, report)

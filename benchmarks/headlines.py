@@ -17,8 +17,8 @@ def tables(records: list[Record]) -> str:
     leads = np.array([lead(records, task) for task in distinct(records, "task")])
     wins, losses = (leads > TIE).sum(), (leads < -TIE).sum()
     return (
-        f"**On tables, it is a match for tuned boosted trees and linear models.** Of {len(leads)} "
-        f"tasks, `EUMClassifier` wins {wins}, ties {len(leads) - wins - losses} and loses {losses}."
+        f"**On tables, it ties on average with LightGBM or logistic regression.** Of {len(leads)} "
+        f"tasks, `EUMClassifier` is a little ahead on {wins}, and behind on {losses}."
     )
 
 
@@ -52,9 +52,10 @@ def guarantee(records: list[Record]) -> str:
     (found,) = (r for r in records if r["case"][0] == "adult" and r["case"][2] == "precision")
     plain, ours = (np.transpose(found["found"][one]) for one in (promises.PLAIN, promises.OURS))
     return (
-        f"**A promised recall holds.** On census data, a hand-tuned threshold missed it in "
-        f"{plain[1].sum():.0f} of {found['splits']} draws, and ours in {ours[1].sum():.0f}. The "
-        f"margin cost {plain[0].mean() - ours[0].mean():.2f} of precision."
+        f"**A promised recall holds.** On census data, a threshold that just met it on validation "
+        f"rows missed it in {plain[1].sum():.0f} of {found['splits']} draws. Ours missed it in "
+        f"{ours[1].sum():.0f}, within chance of the 5% that it allows, and cost "
+        f"{plain[0].mean() - ours[0].mean():.2f} of precision."
     )
 
 

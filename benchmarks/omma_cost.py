@@ -192,18 +192,18 @@ def report(records: list[Record], images: Path) -> str:
     header = [
         "Labels",
         "`replay`, rows a second",
-        "Over numba",
-        "The default's time over that",
+        "÷ numba's",
+        "Time with `calibrate=True` ÷ without",
         "Export without XLA, rows a second",
-        "Over a plain graph loop",
+        "÷ a plain graph loop's",
     ]
     sparse = [
         "Candidates, rows a second",
-        "Over the dense path",
-        "Peak memory, whole stream over a tenth",
+        "÷ the dense path's",
+        "Peak memory, whole stream ÷ a tenth",
     ]
-    ties = ["A G-mean export on equal probabilities, rows a second", "Over a plain graph loop"]
-    single = ["One row: Keras's export of the bare network, ms", "Over that: the export's `decide`"]
+    ties = ["A G-mean export on equal probabilities, rows a second", "÷ a plain graph loop's"]
+    single = ["One row: Keras's export of the bare network, ms", "÷ that: the export's `decide`"]
     single += ["`omma.decide(p)`", "`omma(p)`"]
     tables = {"dense": header, "one_row": single, "tied": ties, "candidates": sparse}
     return "\n\n".join(table(columns, values(records, key)) for key, columns in tables.items())

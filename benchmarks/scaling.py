@@ -67,15 +67,14 @@ def run(call: str, task: str, quick: bool) -> Record:
 
 
 def report(records: list[Record], images: Path) -> str:
-    def cells(found: list[float], unit: str) -> list[str]:
-        return [f"{found[0]:.2g} {unit}", *(f"{one / found[0]:.1f}" for one in found[1:])]
+    def line(key: str, name: str, unit: str) -> list[str]:
+        found = np.array([record[key] for record in records])
+        sizes, *growths = found[:, 0], *(found[:, 1:] / found[:, :1]).T
+        spans = [f"{one.min():.1f} to {one.max():.1f}" for one in growths]
+        return [name, f"{sizes.min():.2g} to {sizes.max():.2g} {unit}", *spans]
 
-    rows = [
-        [r["call"], r["task"], *cells(r["seconds"], "s"), *cells(r["megabytes"], "MB")]
-        for r in records
-    ]
-    growth = ["With 10 × the rows", "With 10 × the classes"]
-    return table(["Call", "Task", "Time", *growth, "Peak memory", *growth], rows)
+    header = [f"Over {len(records)} calls", "Size", "With 10 × the rows", "With 10 × the classes"]
+    return table(header, [line("seconds", "Time", "s"), line("megabytes", "Peak memory", "MB")])
 
 
 BENCHMARK = Benchmark(jobs, run, report, timed=True)

@@ -115,10 +115,10 @@ def report(records: list[Record], images: Path) -> str:
         times = f"{1000 / a:.2f} ms", f"{a / b:.2f}"
         return [record["database"], f"{size:,}", *times, f"{c:,.0f}", f"{d / c:.2f}"]
 
-    header = ["Database", "Rows in it", "One row: `/predict`", "`/decide` over that"]
+    header = ["Database", "Rows in it", "One row: `/predict`", "`/decide` ÷ that"]
     header += [f"{CLIENTS} clients, {REQUEST} rows a call: `/predict`, rows a second"]
     lines = (line(record, size) for record in records for size in record["sizes"])
-    return table([*header, "`/decide` over that"], lines)
+    return table([*header, "`/decide` ÷ that"], lines)
 
 
 BENCHMARK = Benchmark(

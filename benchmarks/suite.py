@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from itertools import starmap
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,7 @@ USUAL, SAMPLED = "cross-entropy", "cross-entropy, our sampler"
 RIVALS = (USUAL, "class weights", "logit adjustment", "focal", "Dice", "over-sampling", SAMPLED)
 ASYMMETRIC, MULTILABEL = "asymmetric", ("yeast", "enron", "bibtex", "tmc2007_500")
 METHODS = (*RIVALS, ASYMMETRIC, "ours")
+SHOWN = USUAL, "over-sampling", "ours"  # for each task
 
 _split = lru_cache(maxsize=1)(datasets.split)
 
@@ -68,13 +70,19 @@ def report(records: list[Record], images: Path) -> str:
         found = (values(records, rule, name=name, method=method) for name in names)
         return np.array([np.mean(one or np.nan) for one in found])
 
-    rows = [
-        [n, *(spread(values(records, "tuned", name=n, method=m)) for m in METHODS)] for n in names
+    def line(number: int, name: str) -> list[str]:
+        others = [m for m in METHODS if m not in SHOWN]
+        best = others[np.nanargmax([means("tuned", m)[number] for m in others])]
+        *usual, ours, other = (
+            spread(values(records, "tuned", name=name, method=m)) for m in (*SHOWN, best)
+        )
+        return [name, *usual, f"{other}, {best}", ours]
+
+    averages = [
+        [m, *("–" if m == ASYMMETRIC else means(rule, m).mean() for rule in ("tuned", "plain"))]
+        + [means(rule, m)[~single].mean() for rule in ("tuned", "plain")]
+        for m in METHODS
     ]
-    for rule in ("tuned", "plain"):
-        overall = ["–" if m == ASYMMETRIC else means(rule, m).mean() for m in METHODS]
-        multilabel = [means(rule, m)[~single].mean() for m in METHODS]
-        rows += [[f"Mean, {rule} rule", *overall], ["The same, multi-label", *multilabel]]
     rivals = {
         f"{m} ({rule} rule)": means(rule, m) for m in METHODS[:-1] for rule in ("tuned", "plain")
     }
@@ -113,7 +121,11 @@ def report(records: list[Record], images: Path) -> str:
         [
             table(["Ours", "Mean gap", "Worst gap", "Tasks more than 0.01 behind"], summary),
             "![Our gap to tuned cross-entropy on each task](images/suite.png)",
-            table(["With a tuned rule", *METHODS], rows),
+            table(
+                ["With a tuned rule", *SHOWN[:-1], "The best other", SHOWN[-1]],
+                starmap(line, enumerate(names)),
+            ),
+            table(["Mean", "Tuned rule", "Plain rule", "Multi-label: tuned", "Plain"], averages),
         ]
     )
 

@@ -139,7 +139,8 @@ def fit(
         scores: For each network, its held-out utility after each epoch.
         report: As from `report`: on the rows kept apart, or else on the held-out ones.
         online: `online(**options)` gives the model with an `OMMA` in the rule's place. It is warm
-            from the held-out rows, and counts from the next row on. The options are OMMA's.
+            from the held-out rows, and counts from the next row on. It takes OMMA's options,
+            but for `flags_per_period`.
     """
     networks.check_builder("build_network", build_network)
     backup, own_callbacks = Backup.of(backup_dir, keras.tree.flatten(callbacks or []))

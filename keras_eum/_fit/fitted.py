@@ -33,8 +33,8 @@ class Fitted:
     def online(self, **options: Any) -> keras.Sequential:
         """The model with an `OMMA` in the rule's place, warm from the held-out rows.
 
-        Its bounds and its report count from the next row on. The options are OMMA's, and
-        `utility=` gives it another goal. Each call makes a new OMMA, behind the same networks.
+        Its bounds and its report count from the next row on. It takes OMMA's options, but for
+        `flags_per_period`, and `utility=` gives it another goal. Each call makes a new OMMA.
         """
         network, calibration, rule = self.model.layers
         options = {"task": rule.task, "top_k": rule.top_k, **(self._goal or {}), **options}

@@ -72,8 +72,8 @@ class OMMA(StreamingLayer):
         calibrate: Learns a line on each label's logit from the labels, and applies it once they
             show that the probabilities are off. `False` is the paper's algorithm.
         correction_rate: The pace of that calibration: the step of an offset for each unit of
-            surprise, 0.05 unless given. Given one, it waits for no evidence, and follows each
-            spell in full.
+            surprise. 0 is automatic: 0.05, once the labels call for it. With any other, it waits
+            for no evidence, and follows each shift in full.
         flags_per_period: The most rows to flag in one period, such as a day, for a two-way
             decision. `decide` and `replay` then need each row's `period`.
         recent_rows: Makes `report` also show about this many of the latest rows, apart.

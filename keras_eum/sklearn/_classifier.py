@@ -202,7 +202,8 @@ class EUMClassifier(ReadsFeatures, ReadsLabels, ClassifierMixin, BaseEstimator):
     def online(self, **options: Any) -> keras.Sequential:
         """`model_` with an `OMMA` in the rule's place, warm from the held-out rows.
 
-        Its bounds and its report count from the next row on. The options are OMMA's.
+        Its bounds and its report count from the next row on. It takes OMMA's options, but for
+        `flags_per_period`.
         """
         rows = self._blind_rows().held_out.rows
         goal = self._goal(options.pop("utility", self.utility))
