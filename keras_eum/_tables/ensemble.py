@@ -97,7 +97,7 @@ def trained_network(
         layers, others = zip(*_partners(each, plan.splits, trained, objective, rng), strict=True)
         joined = MeanOfMembers(task=objective.task, from_logits=True, name="mean_of_partners")
         mean = joined([layer(one) for layer, one in zip(layers, inputs, strict=True)])
-        kinds.append((mean, list(others)))
+        kinds.append((mean, [one._replace(scores=trained[0].scores) for one in others]))
     if not (kinds := [one for one in kinds if not ranks_backwards(plan, one[1])]):
         raise NothingLearned(
             "What the training rows teach is reversed on the held-out ones, where positives score "

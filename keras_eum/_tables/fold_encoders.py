@@ -3,7 +3,7 @@
 A vocabulary that a held-out row helped to choose would know that row better than any new one.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,15 +21,18 @@ from keras_eum.data._lookup import lookup
 
 
 def fitted_encoders(
-    table: Any, kinds: frames.Kinds, splits: list[Split]
+    table: Any, kinds: frames.Kinds, splits: list[Split], unused: Sequence[Any] = ()
 ) -> list[encoding.Encoders]:
     """All give rows of one width, so that the networks can share a compiled step."""
     is_raw = isinstance(table, dict)
     numbers = [name for name, kind in kinds.items() if kind.name in ("number", "code")]
     codes = {place for place, name in enumerate(numbers) if kinds[name].name == "code"}
     tables = table, splits[0].held_out.x
-    has_gaps = is_raw or any(np.isnan(t.data if sparse.issparse(t) else t).any() for t in tables)
+    has_gaps = bool(is_raw or unused) or any(
+        np.isnan(one.data if sparse.issparse(one) else one).any() for one in tables
+    )
     complete = [key for key, values in columns_in(table).items() if not any(are_gaps(values))]
+    complete = [key for key in complete if key not in unused]
     options: dict[str, Any] = {"fill_gaps": has_gaps, "exact": is_raw}
     options["complete"] = complete if has_gaps and not is_raw else []
     found: list[encoding.Encoders] = []

@@ -114,6 +114,8 @@ class _Column:
             is_long = (abs(self._floats()) > 2**53).any() and isinstance(self.distinct[0] or 0, int)
             return Kind("text" if is_long and self._recurs() else "number")
         typed = [one for one in self.distinct if not (one is None or isinstance(one, str))]
+        if spellings.are_seasons(self._texts):
+            return Kind("text")
         if any(isinstance(one, datetime) for one in typed) or self._mostly(spellings.is_date):
             return self._date_kind()
         if any(type(one).__name__ in _WORDY for one in typed):
@@ -121,7 +123,7 @@ class _Column:
         if not any(self._mostly(partial(spellings.is_number, mark=one), typed) for one in ".,"):
             self._check_no_unit()
             return Kind("text")
-        if self._is_category and any("," in text for text in self._texts):
+        if self._is_category and any(re.search(r"[^\w.+-]", text) for text in self._texts):
             return Kind("text")
         return self._number_kind(typed)
 
@@ -156,7 +158,7 @@ class _Column:
         if self.is_numeric:
             values = self._floats()
         else:
-            mark = self._mark(kind.decimal_mark)
+            mark = self._mark(kind.decimal_mark or ("." if self._is_category else None))
             spellings.check_one_currency(self._texts)
             values = self._each(lambda one: _number(one, mark), np.nan, "float64")
         if np.isinf(values).any():
@@ -254,7 +256,12 @@ class _Column:
 
     def _date_kind(self) -> Kind:
         order = spellings.day_is_first(self._texts)
-        moments = [found for one in self.distinct if (found := _moment(one, order))]
+        try:
+            moments = [found for one in self.distinct if (found := _moment(one, order))]
+        except Unclear:
+            if self._is_category:
+                return Kind("text")
+            raise
         zoned = [one for one in moments if one.tzinfo]
         is_zoned = 2 * len(zoned) > len(moments)
         return Kind("date", zones.name_of(zoned) if is_zoned else None, day_is_first=order)

@@ -34,11 +34,14 @@ _DATE = re.compile(
     r"|(?P<first>\d\d?)(?P<b>[-/.])(?P<second>\d\d?)(?P=b)(?P<year>\d{4}|\d\d)"
     rf"|(?:{_DAY}[-/. ]*{_MONTH}[-/, ]*|{_MONTH} {_DAY},? )(?P<named_year>\d{{4}}|\d\d))"
     r"(?P<clock>(?:t|,? |:| at | - )\d\d?(?:[:.]\d\d.*| ?[ap]m))?"
-    r"|(?:19|20)\d\d(?:[-/](?:0[1-9]|1[0-2])|-w\d\d)|(?:0[1-9]|1[0-2])/(?:19|20)\d\d"
+    r"|(?:19|20)\d\d[-/](?:0[1-9]|1[0-2])|(?:0[1-9]|1[0-2])/(?:19|20)\d\d"
     rf"|{_MONTH}[- ]\d{{4}}|\d{{8}}(?:t\d{{4,6}}z?| \d\d:[\d:]+)",
     re.IGNORECASE,
 )
-_WITH_UNIT = re.compile(r"[-+$€£¥]*\d[\d., ]* (\D{1,8})|([A-Z]{3}|Rs\.?) -?[\d.,]+[.,]\d+")
+_WITH_UNIT = re.compile(
+    r"[-+$€£¥]*\d[\d., ]* ([^\d ]{1,8}|[a-z .]{1,8})"
+    r"|([A-Z]{3}|Rs\.?) -?[\d.,]+[.,]\d+"
+)
 _MOST_UNITS, _MANY = 20, 20
 _LONGEST = 60
 _APART = "dates that tell day, month and year apart, such as '2024-03-31'"
@@ -82,7 +85,7 @@ def decimal_mark(texts: list[str]) -> str:
     if points == commas == len(marked):
         # So many fractions would not all have three digits, beside whole numbers in the hundreds.
         hundreds = sum(100 <= (number(text, ".") or 0) < 1000 for text in texts)
-        if "$" in marked[0] or (hundreds and len(marked) >= _MANY):
+        if marked[0].lstrip("(-+").startswith("$") or (hundreds and len(marked) >= _MANY):
             return "."
         raise Unclear(marked[0], "numbers in which a comma is plainly a decimal mark, or is not")
     return "," if commas > points else "."
@@ -112,6 +115,12 @@ def is_date(text: str) -> bool:
     found = _DATE.fullmatch(text) if len(text) <= _LONGEST else None
     # As in a version, 1.2.10.
     return bool(found and not (found["b"] == "." and len(found["year"]) == 2 and len(text) < 8))
+
+
+def are_seasons(texts: list[str]) -> bool:
+    """Such as 2010/11, which only other values tell from a month."""
+    found = (re.fullmatch(r"(\d{4})[-/](\d\d)", text) for text in texts)
+    return bool(texts) and all(one and (int(one[1]) + 1) % 100 == int(one[2]) for one in found)
 
 
 def day_is_first(texts: Iterable[str]) -> bool | None:

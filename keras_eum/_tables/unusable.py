@@ -22,7 +22,7 @@ def row_numbers(columns: dict[Any, np.ndarray], y: Any) -> list[Any]:
     """
     if len(columns) < 2:
         return []
-    is_sorted = stray_changes(y) <= _STRAY_CHANGES
+    is_sorted = are_sorted(y)
 
     def is_number(values: np.ndarray) -> bool:
         if values.dtype == object or (values[:_FEWEST_ROWS] % 1 > 0).any():
@@ -44,9 +44,9 @@ def row_numbers(columns: dict[Any, np.ndarray], y: Any) -> list[Any]:
     return [name for name, values in columns.items() if is_number(values)]
 
 
-def stray_changes(y: Any) -> float:
-    """Of label, from row to row, beyond those that sorted rows have."""
-    return int(np.count_nonzero(np.diff(y))) + 1 - len(np.unique(y)) if y.ndim == 1 else np.inf
+def are_sorted(y: Any) -> bool:
+    """Also where a few sorted tables were joined."""
+    return y.ndim == 1 and bool(np.count_nonzero(np.diff(y)) < len(np.unique(y)) + _STRAY_CHANGES)
 
 
 def blanked(table: Any, keys: list[Any]) -> Any:

@@ -122,12 +122,18 @@ def _is_free_text(name: str, counts: Counter[str]) -> bool:
     if sum(map(given.__getitem__, rare)) <= sum(given.values()) / 2:
         return False
     has_words, some = sum(" " in value for value in rare) > len(rare) / 2, "".join(rare[:100])
-    if not has_words or sum(map(str.isdigit, some)) >= sum(map(str.isalpha, some)):
+    is_numeric = sum(map(str.isdigit, some)) >= sum(map(str.isalpha, some))
+    if not has_words or (is_numeric and _have_rare_words(given)):
         warn(
             f"Column {name!r} of `X` is text whose values are mostly too rare to learn from, as "
             f"{rare[0]!r} is. Drop it if it holds ids, and convert it if it holds numbers or dates."
         )
     return has_words
+
+
+def _have_rare_words(texts: dict[str, int]) -> bool:
+    words = Counter(word for text in texts for word in text.split())
+    return sum(n for n in words.values() if n < _FEWEST_ROWS_OF_A_VALUE) >= words.total() / 3
 
 
 def _rival_spellings(values: np.ndarray, exact: np.ndarray) -> Counter[str]:

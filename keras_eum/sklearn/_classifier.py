@@ -293,7 +293,7 @@ class EUMClassifier(ReadsFeatures, ReadsLabels, ClassifierMixin, BaseEstimator):
         with seeded_layers(seed):
             each: list[encoding.Encoders] = [[] for _ in plan.splits]
             if self.model is None or self._kinds:
-                each = fold_encoders.fitted_encoders(given.x, kinds, plan.splits)
+                each = fold_encoders.fitted_encoders(given.x, kinds, plan.splits, unused)
             choice = Choice(self.model, self.from_logits, self.hidden_units, self._has_partners())
             network, trained = trained_network(each, plan, plain, recipe, choice, rng)
         calibration, blind = calibrated(plan, trained)

@@ -59,14 +59,16 @@ class ReadsFeatures:
     def _unused_and_times(
         self, X: Any, table: Any, kinds: frames.Kinds, y: np.ndarray
     ) -> tuple[list[Any], np.ndarray | None]:
-        """A date may count through the rows, as a row number does; but not in order of label."""
+        """A date may count through the rows, and an id may pass for a time."""
         found, names = unusable.row_numbers(unusable.columns_in(table), y), column_names(X)
-        order = times.order_of(X, table, kinds, () if unusable.stray_changes(y) else found)
-        found = [key for key in found if key != order.column]
+        order = times.order_of(X, table, kinds, only_sure=unusable.are_sorted(y))
+        found = [key for key in found if key != order.column or not order.is_sure]
         for key in found:
             name = names[key] if names and not self._kinds else key
             problem = f"Column {name!r} of `X` numbers the rows, which tells nothing about new ones"
-            remedy = "Drop it; or if it is a feature that the rows are sorted by, shuffle them."
+            remedy = (
+                "Drop it. If it is a time, convert it to dates; if a feature, shuffle the rows."
+            )
             if self.model is not None and not self._kinds:
                 raise ValueError(f"{problem}, and `model` gets numbers as they are. {remedy}")
             warn(f"{problem}. It is not used. {remedy}")

@@ -95,6 +95,7 @@ def test_the_features_keep_what_tells_the_label(made, rng):
         (["13-Jan-24", "14-Jan-24"], "apart.*Received: '13-Jan-24'"),
         (["980", "1.250"], "point.*Received: '1.250'"),
         (["12%", "13"], "as '12%' or 0.12.*Received: '13'"),
+        (["R$ 4,526", "R$ 4,611"], "comma"),
         (["R$ 12", "US$ 12"], "one currency"),
         *[
             ([form.format(one) for one in range(60)], "without a unit")
@@ -208,7 +209,7 @@ def test_new_rows_are_read_as_the_training_text_was():
         (["$457", "$1,262"], [457, 1262]),
         ([f"{one:,}" for one in range(900, 1100)], range(900, 1100)),
         (["72,301", "1,200,000"], [72301, 1200000]),
-        (["01/2021", "2021/02", "2021-W09"], [f"2021-0{one}-01T00:00" for one in "123"]),
+        (["01/2021", "2021/02", "2021-03"], [f"2021-0{one}-01T00:00" for one in "123"]),
         (["13/01/2021 12 AM", "13/01/2021 1 PM"], ["2021-01-13T00:00", "2021-01-13T13:00"]),
         (["Fri Jan 01 09:00:00 +0000 2021"], ["2021-01-01T09:00"]),
     ],
@@ -228,6 +229,11 @@ def test_a_column_and_each_row_alone_are_read_alike(values, expected):
         pd.Categorical([f"509{one} Köln" for one in range(10, 90)]),
         ["500", "1,000", "2,500", "No deductible"],
         pd.Categorical(["500", "1,000", "2,500"]),
+        pd.Categorical(["$5", "€6"]),
+        pd.Categorical(["01/02/2024", "03/04/2024"]),
+        ["2021-W00", "2021-W01"],
+        ["2009/10", "2010/11"],
+        [f"{one} High St" for one in range(90)],
     ],
 )
 def test_names_that_look_like_amounts_are_text(values):
@@ -246,6 +252,29 @@ def test_amounts_that_stay_text_get_a_warning():
     table = {"a": np.array([f"EUR {one // 2}" for one in range(200, 400)], object)}
     with pytest.warns(UserWarning, match="convert it if it holds numbers"):
         fitted_columns(table, {"a": frames.Kind("text")}, np.ones((200, 1)), [])
+
+
+@pytest.mark.filterwarnings("error")
+def test_lists_of_codes_are_words_without_a_warning(rng):
+    codes = [" ".join(f"E{one}.9" for one in row) for row in rng.integers(10, 30, size=(200, 4))]
+    table, kinds = {"a": np.array(codes, object)}, {"a": frames.Kind("text")}
+    assert fitted_columns(table, kinds, np.ones((200, 1)), []).width == 21
+
+
+def test_categories_of_digits_have_no_thousands():
+    frame = pd.DataFrame({"a": pd.Categorical(["980", "1.250"])})
+    np.testing.assert_array_equal(EUMClassifier("f1")._table(frame)[0], [[980], [1.25]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("others", [{}, {"shop": "web"}])
+def test_a_row_number_may_have_gaps_or_come_empty(others):
+    x, y = table("binary", 300)
+    frame = pd.DataFrame({"a": x[:, 0], "id": np.r_[np.nan, 1:300], **others})
+    with pytest.warns(UserWarning, match="numbers the rows"):
+        fitted = EUMClassifier("f1", **QUICK).fit(frame, y)
+    without = frame.assign(id=np.nan)
+    np.testing.assert_array_equal(fitted.predict_proba(without), fitted.predict_proba(frame))
 
 
 def test_a_percentage_that_lost_its_sign_is_refused():

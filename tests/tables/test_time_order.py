@@ -50,6 +50,7 @@ def test_a_sorted_table_has_its_latest_rows_held_out(splits):
         FRAME.astype({"day": str}).set_index("day"),
         FRAME.assign(day=FRAME.day.dt.date).set_index([ROWS % 7, "day"]),
         FRAME.assign(day=1_700_000_000 + ROWS),
+        FRAME.assign(day=np.where(ROWS % 300 == 7, ROWS, 1_700_000_000 + 601 * ROWS)),
         FRAME.assign(day=(1_700_000_000 + ROWS) * 10**9),
         FRAME.assign(day=pd.date_range("2015", periods=2000).strftime("%Y%m%d").astype(int)),
         FRAME.assign(day=FRAME.day.dt.strftime("%Y%m%d%H%M%S").astype(int)),
@@ -64,14 +65,24 @@ def test_the_order_shows_however_the_time_is_written(splits, frame):
     np.testing.assert_array_equal(splits("f1", frame)[0][1], ROWS[1600:])
 
 
-@pytest.mark.parametrize("prices", [ROWS * 10**6 + 500_000_007, ROWS // 2 * 10**6 + 10**9])
+@pytest.mark.parametrize(
+    "prices", [ROWS * 10**6 + 500_000_007, ROWS // 2 * 10**6 + 10**9, ROWS * 600.01 + 650_000]
+)
 def test_sorted_prices_are_no_times(splits, prices):
     assert splits("f1", FRAME.assign(day=prices))[0][1].min() < 100
 
 
-def test_a_long_id_is_no_time_where_rows_are_sorted_by_label(splits):
+@pytest.mark.parametrize("y", [np.sort(Y), np.sort(Y.reshape(2, -1)).ravel()])
+def test_a_long_id_is_no_time_where_rows_are_sorted_by_label(splits, y):
+    frame = FRAME.assign(day=10**9 + ROWS)
     with pytest.warns(UserWarning, match="numbers the rows"):
-        assert splits("f1", FRAME.assign(day=10**9 + ROWS), np.sort(Y))[0][1].min() < 100
+        assert splits("f1", frame, y)[0][1].min() < 100
+    assert splits("f1", frame.set_index("day"), y)[0][1].min() < 100
+
+
+def test_a_clock_that_ticks_is_a_time_though_labels_come_in_a_few_spells(splits):
+    frame = FRAME.assign(day=1_700_000_000 + 600 * ROWS)
+    np.testing.assert_array_equal(splits("f1", frame, ROWS % 400 > 300)[0][1], ROWS[1600:])
 
 
 @pytest.mark.parametrize("sizes", [(1700, 150, 150), (20, 20, 1960), (1990, 5, 5)])
@@ -81,12 +92,12 @@ def test_a_few_uneven_dates_do_not_starve_a_part(splits, sizes):
     assert len(train) > 1200 and min(len(held_out), len(apart)) > 300
 
 
-@pytest.mark.parametrize("kind", [{}, {"shop": "web"}])
-def test_a_row_number_hides_no_copy(splits, rng, kind):
+@pytest.mark.parametrize(("kind", "first"), [({}, 0), ({"shop": "web"}, 0), ({}, 10**9)])
+def test_a_row_number_hides_no_copy(splits, rng, kind, first):
     rows = rng.permutation(np.r_[ROWS, np.flatnonzero(Y).repeat(3)])
     frame = pd.DataFrame(X[rows]).add_prefix("x").assign(**kind)
     with pytest.warns(UserWarning, match="numbers the rows"):
-        train, held_out, _ = splits("f1", frame.reset_index(), Y[rows])[0]
+        train, held_out, _ = splits("f1", frame.assign(id=first + frame.index), Y[rows])[0]
     np.testing.assert_array_equal(np.sort(rows[np.r_[train, held_out]]), ROWS)
 
 
@@ -104,6 +115,7 @@ def test_networks_that_rank_backwards_leave_it_to_the_trees(monkeypatch):
     fitted = EUMClassifier("f1", max_epochs=1, learning_rate=1e-9, random_state=0).fit(FRAME, Y)
     expected = metrics.f1_score(Y[1600:], fitted.model_.predict(FRAME[1600:]))
     assert fitted.report_["f1"]["value"] == pytest.approx(expected) and expected > 0.5
+    assert len(fitted.validation_scores_) == 1
 
 
 def test_a_class_of_the_latest_rows_alone_is_refused(splits):
