@@ -7,9 +7,10 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: demo test test-all test-hub test-gpu lint docs benchmarks benchmarks-hub
 
-# oneDNN announces itself at any log level.
+# oneDNN announces itself at any log level. Without it, a fit repeats only if steps run in order.
 demo: $(VENV)/.demo
-	TF_CPP_MIN_LOG_LEVEL=3 TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python examples/flights.py
+	TF_CPP_MIN_LOG_LEVEL=3 TF_ENABLE_ONEDNN_OPTS=0 TF_NUM_INTEROP_THREADS=1 \
+		$(BIN)/python examples/flights.py
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"

@@ -1,6 +1,7 @@
 """Which flights out of New York will be over an hour late? Catch 70%, with few false alarms."""
 
 import argparse
+import shlex
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -37,7 +38,7 @@ classifier = EUMClassifier(goal, random_state=0).fit(known[COLUMNS], known["late
 print(f"\nThe latest rows were kept apart to certify the floor: {classifier.report_}")
 
 print(f"\n2. Exporting, and streaming May to December: {len(rest):,} flights, with late labels")
-eum.export_saved_model(classifier.online(), arguments.output)
+eum.export_saved_model(classifier.online(), arguments.output, jit_compile=True)
 served = tf.saved_model.load(arguments.output)  # which needs only TensorFlow
 decide, feedback, answers = served.signatures["decide"], served.signatures["feedback"], []
 for start in range(0, len(rest), REQUEST):
@@ -68,5 +69,8 @@ figure.legend(loc="outside lower center", ncols=3)
 figure.autofmt_xdate()
 figure.savefig(f"{arguments.output}/stream.png")
 print(f"\n3. The plot is {arguments.output}/stream.png. To serve the export:\n")
-print(f"    {Path(sys.executable).with_name('keras-eum')} serve {arguments.output} --take-over")
+command = [str(Path(sys.executable).with_name("keras-eum")), "serve", arguments.output]
+if Path(f"{Path(arguments.output)}.sqlite").exists():  # an earlier export was served
+    command.append("--take-over")
+print(f"    {shlex.join(command)}")
 print("\nThen `curl localhost:3000/report`; docs/service.md has the other calls.")

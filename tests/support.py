@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import keras
@@ -25,6 +26,13 @@ TASK_UTILITIES = [("binary", "f1"), ("multiclass", "f1_macro"), ("multilabel", "
 
 def missing(reason):
     (pytest.fail if os.environ.get("KERAS_EUM_SKIP_NOTHING") else pytest.skip)(reason)
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
 
 
 def stream(task, rows=200, columns=4, seed=0):

@@ -1,13 +1,18 @@
 import os
 import re
 import runpy
+import shlex
+import subprocess
 import sys
+from contextlib import suppress
 
+import httpx
 import numpy as np
 import pytest
 from sklearn.datasets import make_classification
 
-from tests.support import ROOT
+from benchmarks.postgres import free_port
+from tests.support import ROOT, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -21,8 +26,8 @@ def run(tmp_path, monkeypatch, capsys):
     def run(name, *arguments, pattern=r": +(-?\d+\.\d{3})$"):
         monkeypatch.setattr(sys, "argv", [name, *arguments])
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
-        lines = [line for line in capsys.readouterr().out.splitlines() if "/step" not in line]
-        return [float(found[1]) for line in lines if (found := re.search(pattern, line))]
+        run.lines = [line for line in capsys.readouterr().out.splitlines() if "/step" not in line]
+        return [float(found[1]) for line in run.lines if (found := re.search(pattern, line))]
 
     return run
 
@@ -33,10 +38,30 @@ def test_quickstart(run, tmp_path):
     assert (tmp_path / "saved_models" / "quickstart" / "saved_model.pb").exists()
 
 
+def report_from(command):
+    port, reports = free_port(), []
+    server = subprocess.Popen([*shlex.split(command), f"--port={port}"])
+
+    def has_answered():
+        assert server.poll() is None
+        with suppress(httpx.TransportError):
+            reports.append(httpx.get(f"http://127.0.0.1:{port}/report", trust_env=False).json())
+        return reports
+
+    try:
+        wait_until(has_answered)
+    finally:
+        server.kill()
+        server.wait()
+    return reports[0]
+
+
 def test_the_demo(run, tmp_path):
     certified, _, online = run("flights.py", "--every=10", pattern=r"^recall +(\S+)")
     assert certified > 0.7 and online == pytest.approx(0.7, abs=0.04)
     assert (tmp_path / "saved_models" / "flights" / "stream.png").exists()
+    (command,) = (line for line in run.lines if "keras-eum" in line)
+    assert report_from(command)["recall"]["at_least"] == 0.7
 
 
 def adult_lines(count):

@@ -17,18 +17,11 @@ from scipy import special
 from benchmarks.postgres import free_port
 from tests.online.cases import scores_and_labels
 from tests.service.cases import capped, replayed, select
-from tests.support import assert_same_course, cells, counts_in
+from tests.support import assert_same_course, cells, counts_in, wait_until
 
 pytestmark = pytest.mark.slow
 P, Y = scores_and_labels(200_000)
 LOGITS, CLIENTS, TOKEN = special.logit(P.clip(1e-6, 0.999)), 4, "sesame"
-
-
-def wait_until(condition, seconds=300):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
 
 
 class Replica:
