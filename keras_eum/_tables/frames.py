@@ -18,6 +18,7 @@ from keras_eum._tables import spellings, zones
 from keras_eum._tables.layers.dates import LENIENT
 from keras_eum._tables.spellings import Unclear
 
+_CATEGORIES = nw.Categorical, nw.Enum
 _WORDY = ("Interval", "time", "UUID")
 _EXACT_DIGITS = 15  # in a float64
 # With this share of numbers or dates among its values, a column's others are mistakes.
@@ -47,7 +48,7 @@ def kinds_from(stored: dict[str, Any] | None) -> Kinds:
 def kinds_of(frame: Any) -> Kinds:
     kinds = {}
     for name, series in columns_of(frame).items():
-        with _named(name):
+        with _named(name, may_be_names=series.dtype not in _CATEGORIES):
             kinds[name] = _Column(series).kind()._replace(is_strict=True)
     # In an otherwise numeric table, text such as "02134" is one of the `features`.
     is_numeric = all(one.name in ("number", "code", "digits") for one in kinds.values())
@@ -107,12 +108,14 @@ class _Column:
             self.is_numeric, self._is_category = values.dtype.kind in "biuf", False
         else:
             self.is_numeric = holds_numbers(values)
-            self._is_category = values.dtype in (nw.Categorical, nw.Enum)
+            self._is_category = values.dtype in _CATEGORIES
 
     def kind(self) -> Kind:
         if self.is_numeric:
             is_long = (abs(self._floats()) > 2**53).any() and isinstance(self.distinct[0] or 0, int)
-            return Kind("text" if is_long and self._recurs() else "number")
+            # Nanoseconds are as long as ids, but round.
+            is_id = is_long and self._recurs() and any((one or 0) % 1000 for one in self.distinct)
+            return Kind("text" if is_id else "number")
         typed = [one for one in self.distinct if not (one is None or isinstance(one, str))]
         if spellings.are_seasons(self._texts):
             return Kind("text")
@@ -123,17 +126,19 @@ class _Column:
         if not any(self._mostly(partial(spellings.is_number, mark=one), typed) for one in ".,"):
             self._check_no_unit()
             return Kind("text")
-        if self._is_category and any(re.search(r"[^\w.+-]", text) for text in self._texts):
+        has_signs = any(re.search(r"[^\w.+-]", text) for text in self._texts)
+        are_codes = self._is_category and not has_signs
+        if (has_signs and self._is_a_few_names) or (are_codes and spellings.in_doubt(self._texts)):
             return Kind("text")
-        return self._number_kind(typed)
+        return self._number_kind(typed, are_codes)
 
-    def _number_kind(self, typed: list[Any]) -> Kind:
-        mark = "." if self._is_category else spellings.decimal_mark(self._texts)
+    def _number_kind(self, typed: list[Any], are_codes: bool) -> Kind:
+        mark = spellings.decimal_mark(self._texts)
         whole = [str(one) for one in typed if isinstance(one, int)]
         whole += [text for text in self._texts if text.isascii() and text.isdigit()]
         is_long = any(len(one) > _EXACT_DIGITS for one in whole) and self._recurs()
         is_padded = any(re.match(r"0\d", one) for one in whole)
-        codes = set(self._texts if self._is_category else whole if is_padded else ())
+        codes = set(self._texts if are_codes else whole if is_padded else ())
         # Such as "01" and "1", or "250.1" and "250.10".
         if is_long or len({spellings.number(one, mark) for one in codes}) < len(codes):
             return Kind("text")
@@ -142,7 +147,7 @@ class _Column:
         has_marks = any("," in text or "." in text for text in self._texts)
         shares = (abs(spellings.number(one, mark) or 0) for one in self._texts if "%" in one)
         return Kind(
-            "code" if self._is_category else "number",
+            "code" if are_codes else "number",
             decimal_mark=mark if has_marks else None,
             largest_share=max(shares, default=None),
             has_separators=mark == "," or any("," in text for text in self._texts),
@@ -158,7 +163,7 @@ class _Column:
         if self.is_numeric:
             values = self._floats()
         else:
-            mark = self._mark(kind.decimal_mark or ("." if self._is_category else None))
+            mark = self._mark(kind.decimal_mark)
             spellings.check_one_currency(self._texts)
             values = self._each(lambda one: _number(one, mark), np.nan, "float64")
         if np.isinf(values).any():
@@ -228,6 +233,11 @@ class _Column:
         tidied = (spellings.tidy(one) for one in self.distinct if isinstance(one, str))
         return [text for text in tidied if not spellings.is_gap(text)]
 
+    @property
+    def _is_a_few_names(self) -> bool:
+        """Many dates or amounts are categorical only to save memory."""
+        return self._is_category and len(self._texts) <= _MOST_MEASURES
+
     def _floats(self) -> np.ndarray:
         values = self._values
         return values.astype("float64") if isinstance(values, np.ndarray) else as_floats(values)
@@ -242,7 +252,8 @@ class _Column:
     def _mostly(self, fits: Any, others: Any = ()) -> bool:
         """Whether the texts fit, or so many that the rest must be refused. `others` do."""
         count, misfits = len(self._texts) + len(others), 0
-        most = 0 if self._is_category or count <= _FEWEST_VALUES else (1 - _MOSTLY) * count
+        are_names = self._is_a_few_names if fits is spellings.is_date else self._is_category
+        most = 0 if are_names or count <= _FEWEST_VALUES else (1 - _MOSTLY) * count
         for text in self._texts:
             if (misfits := misfits + (not fits(text))) > most:
                 return False
@@ -259,7 +270,7 @@ class _Column:
         try:
             moments = [found for one in self.distinct if (found := _moment(one, order))]
         except Unclear:
-            if self._is_category:
+            if self._is_a_few_names:
                 return Kind("text")
             raise
         zoned = [one for one in moments if one.tzinfo]
@@ -312,12 +323,13 @@ def _unusable(value: Any) -> Unclear:
 
 
 @contextmanager
-def _named(name: str) -> Iterator[None]:
+def _named(name: str, *, may_be_names: bool = True) -> Iterator[None]:
     try:
         yield
     except Unclear as error:
         value, wanted = error.args
+        otherwise = " If its values are names, make it categorical." if may_be_names else ""
         raise ValueError(
             f"Column {name!r} of `X` must hold {wanted}. Received: {value!r:.80}. Mend that row, "
-            "or convert or drop the column. If its values are names, make it categorical."
+            f"or convert or drop the column.{otherwise}"
         ) from None

@@ -38,10 +38,8 @@ _DATE = re.compile(
     rf"|{_MONTH}[- ]\d{{4}}|\d{{8}}(?:t\d{{4,6}}z?| \d\d:[\d:]+)",
     re.IGNORECASE,
 )
-_WITH_UNIT = re.compile(
-    r"[-+$€£¥]*\d[\d., ]* ([^\d ]{1,8}|[a-z .]{1,8})"
-    r"|([A-Z]{3}|Rs\.?) -?[\d.,]+[.,]\d+"
-)
+_WITH_UNIT = re.compile(r"[-+$€£¥]*\d[\d., ]* (\D{1,8})|([A-Z]{3}|Rs\.?) -?[\d.,]+[.,]\d+")
+_DOLLARS_WITH_A_POINT = re.compile(r"[-(+−]*(?:US|AU?|CA?|HK|NZ|S)?\$")
 _MOST_UNITS, _MANY = 20, 20
 _LONGEST = 60
 _APART = "dates that tell day, month and year apart, such as '2024-03-31'"
@@ -85,10 +83,18 @@ def decimal_mark(texts: list[str]) -> str:
     if points == commas == len(marked):
         # So many fractions would not all have three digits, beside whole numbers in the hundreds.
         hundreds = sum(100 <= (number(text, ".") or 0) < 1000 for text in texts)
-        if marked[0].lstrip("(-+").startswith("$") or (hundreds and len(marked) >= _MANY):
+        if _DOLLARS_WITH_A_POINT.match(marked[0]) or (hundreds and len(marked) >= _MANY):
             return "."
         raise Unclear(marked[0], "numbers in which a comma is plainly a decimal mark, or is not")
     return "," if commas > points else "."
+
+
+def in_doubt(texts: list[str]) -> bool:
+    """Whether a point may be anything but a decimal mark."""
+    try:
+        return decimal_mark(texts) != "."
+    except Unclear:
+        return True
 
 
 def is_number(text: str, mark: str) -> bool:
@@ -101,8 +107,10 @@ def unit_of(text: str) -> str | None:
 
 
 def share_units(texts: list[str]) -> bool:
-    """As postcodes such as 1062 AB do not."""
-    return len(set(map(unit_of, texts))) <= min(_MOST_UNITS, len(texts) / 10)
+    """As postcodes such as 1062 AB do not, nor a few streets."""
+    units = set(filter(None, map(unit_of, texts)))
+    may_be_streets = any(" " in one and one.istitle() for one in units)
+    return len(units) <= (1 if may_be_streets else min(_MOST_UNITS, len(texts) / 10))
 
 
 def check_one_currency(texts: list[str]) -> None:

@@ -9,50 +9,64 @@ from scipy import stats
 
 from keras_eum._base.frames import is_pandas
 from keras_eum._tables import frames
-from keras_eum._tables.unusable import columns_in
+from keras_eum._tables.unusable import are_sorted, columns_in, numbers_rows
 
 # Rows are in order of time if it takes this many values, and follows their places so closely.
 _FEWEST_TIMES, _IN_ORDER = 3, 0.95
 _REAL_YEARS = np.array(["1901", "2200"], "M8[m]").astype("float64")  # others mark a gap
 _UNIX_SECONDS = 6e8, 2.2e9  # 1989 to 2039
 _MOST_MARKERS, _MOST_MISTAKES = 3, 0.02
-_Candidate = tuple[np.ndarray, Any, bool]
+_Candidate = tuple[np.ndarray, Any, str]
 
 
 class Order(NamedTuple):
     times: np.ndarray | None = None
     column: Any = None  # that gave them
-    is_sure: bool = False  # that they are no long ids
+    form: str | None = None  # "date", "day" as in 20240113, or "unix"
 
 
-def order_of(x: Any, table: Any, kinds: frames.Kinds, *, only_sure: bool) -> Order:
+def order_of(x: Any, table: Any, kinds: frames.Kinds, y: Any) -> Order:
     """Either way round, and with some rows late. A row without a time takes its neighbours'."""
-    for times, column, is_sure in chain(_candidates(table, kinds), _of_index(x)):
+    is_by_label = are_sorted(y, strays=0)
+    for times, column, form in chain(_candidates(table, kinds), _of_index(x)):
         known = np.flatnonzero(~np.isnan(times))
-        if (only_sure and not is_sure) or 2 * len(known) < len(times):
+        if 2 * len(known) < len(times) or len(np.unique(times[known])) < _FEWEST_TIMES:
             continue
-        if len(np.unique(times[known])) < _FEWEST_TIMES:
-            continue
+        if is_by_label and form != "date" and numbers_rows(times, is_sorted=True):
+            continue  # a long id
         ranks = stats.rankdata(times[known])
         in_order = np.sort(ranks)
         if max(np.corrcoef(ranks, [in_order, in_order[::-1]])[0, 1:]) > _IN_ORDER:
             nearest = np.searchsorted(known, np.arange(len(times))).clip(max=len(known) - 1)
-            return Order(times[known[nearest]], column, is_sure)
+            return Order(times[known[nearest]], column, form)
     return Order()
+
+
+def check_no_id(order: Order, y: Any, name: Any) -> None:
+    """Joined tables that were each sorted by label look like a sensor's log, second by second."""
+    if order.times is None or order.form != "unix" or not are_sorted(y):
+        return
+    if numbers_rows(order.times, is_sorted=False):
+        where = "The index" if name is None else f"Column {name!r}"
+        raise ValueError(
+            f"{where} of `X` may be Unix time or an id, and the labels come in a few runs, so it "
+            f"matters which. Received: {order.times[0]:.0f}. If it is a time, convert it to "
+            "dates, and the latest rows are held out. If it is an id, drop it."
+        )
 
 
 def _candidates(table: Any, kinds: frames.Kinds) -> Iterator[_Candidate]:
     for name in (name for name, kind in kinds.items() if kind.name == "date"):
-        yield _minutes(table[name]), name, True
+        yield _minutes(table[name]), name, "date"
     for key, values in columns_in(table).items() if kinds else ():
         if values.dtype == object or not np.fmax.reduce(values) > 1e5:
             continue
         digits = np.floor(np.log10(np.fmax(values, 1))) + 1
         seconds = values / 1000 ** ((digits - 9) // 3).clip(0)
         if _fill(is_day := _are_days(values, digits), values):
-            yield np.where(is_day, values, np.nan), key, True
+            yield np.where(is_day, values, np.nan), key, "day"
         elif _fill(is_unix := _are_unix(seconds), values):
-            yield np.where(is_unix, values, np.nan), key, _tick(seconds[is_unix])
+            yield np.where(is_unix, values, np.nan), key, "unix"
 
 
 def _of_index(x: Any) -> Iterator[_Candidate]:
@@ -61,12 +75,9 @@ def _of_index(x: Any) -> Iterator[_Candidate]:
         try:
             kinds = frames.kinds_of(frame)
             table = frames.read(frame, kinds)
-        except (
-            ValueError,
-            OverflowError,
-        ):  # an index may hold anything, since nothing trains on it
-            continue
-        yield from ((times, None, is_sure) for times, _, is_sure in _candidates(table, kinds))
+        except (ValueError, OverflowError):
+            continue  # an index may hold anything, since nothing trains on it
+        yield from ((times, None, form) for times, _, form in _candidates(table, kinds))
 
 
 def _minutes(moments: np.ndarray) -> np.ndarray:
@@ -93,9 +104,3 @@ def _fill(is_time: np.ndarray, values: np.ndarray) -> bool:
     """Whether the others are markers of a gap, or a few mistakes."""
     others = len(np.unique(values[~is_time]))
     return bool(is_time.any()) and others <= max(_MOST_MARKERS, _MOST_MISTAKES * len(values))
-
-
-def _tick(seconds: np.ndarray) -> bool:
-    """Whether most steps are alike, and wider than a counter's."""
-    steps = np.diff(np.unique(seconds))
-    return len(steps) > 0 and (usual := np.median(steps)) > 1 and np.mean(steps == usual) > 0.5

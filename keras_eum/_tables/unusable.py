@@ -16,37 +16,33 @@ _NEARLY_ALL = 0.9  # since rows get copied, and numbers lost
 
 
 def row_numbers(columns: dict[Any, np.ndarray], y: Any) -> list[Any]:
-    """Whole numbers that count through the rows, fill a range, or rise in rows sorted by label.
-
-    They tell where a row stood, which new rows do not repeat.
-    """
+    """They tell where a row stood, which new rows do not repeat."""
     if len(columns) < 2:
         return []
     is_sorted = are_sorted(y)
-
-    def is_number(values: np.ndarray) -> bool:
-        if values.dtype == object or (values[:_FEWEST_ROWS] % 1 > 0).any():
-            return False
-        values = values[~np.isnan(values)]
-        distinct, rows = np.unique(values, return_counts=True)
-        # A count may start again, where a few tables were joined.
-        if len(distinct) < max(_FEWEST_ROWS, y.shape[0] / 4) or (distinct % 1).any():
-            return False
-        if len(distinct) in _DAYS_OF_A_YEAR and distinct[-1] <= max(_DAYS_OF_A_YEAR) < len(values):
-            return False
-        steps = np.diff(values)
-        counts = max(np.mean(steps == 1), np.mean(steps == -1)) > 0.5
-        fills = np.ptp(distinct) < 2 * len(distinct) and (rows == 1).sum() > _NEARLY_ALL * len(
-            values
-        )
-        return bool(counts or fills or (is_sorted and abs(np.sign(steps).mean()) > _NEARLY_ALL))
-
-    return [name for name, values in columns.items() if is_number(values)]
+    return [name for name, values in columns.items() if numbers_rows(values, is_sorted)]
 
 
-def are_sorted(y: Any) -> bool:
-    """Also where a few sorted tables were joined."""
-    return y.ndim == 1 and bool(np.count_nonzero(np.diff(y)) < len(np.unique(y)) + _STRAY_CHANGES)
+def numbers_rows(values: np.ndarray, is_sorted: bool) -> bool:
+    """Whole numbers that count through the rows, fill a range, or rise in rows sorted by label."""
+    if values.dtype == object or (values[:_FEWEST_ROWS] % 1 > 0).any():
+        return False
+    fewest, values = max(_FEWEST_ROWS, len(values) / 4), values[~np.isnan(values)]
+    distinct, rows = np.unique(values, return_counts=True)
+    # A count may start again, where a few tables were joined.
+    if len(distinct) < fewest or (distinct % 1).any():
+        return False
+    if len(distinct) in _DAYS_OF_A_YEAR and distinct[-1] <= max(_DAYS_OF_A_YEAR) < len(values):
+        return False
+    steps = np.diff(values)
+    counts = max(np.mean(steps == 1), np.mean(steps == -1)) > 0.5
+    fills = np.ptp(distinct) < 2 * len(distinct) and (rows == 1).sum() > _NEARLY_ALL * len(values)
+    return bool(counts or fills or (is_sorted and abs(np.sign(steps).mean()) > _NEARLY_ALL))
+
+
+def are_sorted(y: Any, strays: int = _STRAY_CHANGES) -> bool:
+    """With `strays` further changes of label, as where a few sorted tables were joined."""
+    return y.ndim == 1 and bool(np.count_nonzero(np.diff(y)) < len(np.unique(y)) + strays)
 
 
 def blanked(table: Any, keys: list[Any]) -> Any:

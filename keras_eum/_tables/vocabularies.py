@@ -123,7 +123,7 @@ def _is_free_text(name: str, counts: Counter[str]) -> bool:
         return False
     has_words, some = sum(" " in value for value in rare) > len(rare) / 2, "".join(rare[:100])
     is_numeric = sum(map(str.isdigit, some)) >= sum(map(str.isalpha, some))
-    if not has_words or (is_numeric and _have_rare_words(given)):
+    if not has_words or (is_numeric and not _are_lists_of_codes(given)):
         warn(
             f"Column {name!r} of `X` is text whose values are mostly too rare to learn from, as "
             f"{rare[0]!r} is. Drop it if it holds ids, and convert it if it holds numbers or dates."
@@ -131,9 +131,11 @@ def _is_free_text(name: str, counts: Counter[str]) -> bool:
     return has_words
 
 
-def _have_rare_words(texts: dict[str, int]) -> bool:
+def _are_lists_of_codes(texts: dict[str, int]) -> bool:
+    """Such as "E11.9 I10", whose words recur and are no parts of a date or a size."""
     words = Counter(word for text in texts for word in text.split())
-    return sum(n for n in words.values() if n < _FEWEST_ROWS_OF_A_VALUE) >= words.total() / 3
+    others = (n for word, n in words.items() if n < _FEWEST_ROWS_OF_A_VALUE or word[0].isdigit())
+    return sum(others) < words.total() / 3
 
 
 def _rival_spellings(values: np.ndarray, exact: np.ndarray) -> Counter[str]:

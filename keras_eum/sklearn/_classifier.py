@@ -279,7 +279,8 @@ class EUMClassifier(ReadsFeatures, ReadsLabels, ClassifierMixin, BaseEstimator):
         # Until there are encoders, a batch holds its rows' numbers.
         given = given_rows("X", np.arange(len(y)), y, sample_weight, recipe.rows_in_batch)
         validation = None if later is None else self._validation(X, later, recipe.rows_in_batch)
-        unused, times = self._unused_and_times(X, table, kinds, y)
+        divides = validation is None and holding.splitter is None
+        unused, times = self._unused_and_times(X, table, kinds, y, divides=divides)
         divided = validation.x if validation else table
         given = replace(given, x=blanked(table, unused))
         validation = validation and replace(validation, x=blanked(divided, unused))

@@ -57,18 +57,21 @@ class ReadsFeatures:
         return check_array(frames.as_numeric(X), **options)
 
     def _unused_and_times(
-        self, X: Any, table: Any, kinds: frames.Kinds, y: np.ndarray
+        self, X: Any, table: Any, kinds: frames.Kinds, y: np.ndarray, *, divides: bool
     ) -> tuple[list[Any], np.ndarray | None]:
-        """A date may count through the rows, and an id may pass for a time."""
+        """`divides` says that the order of time would choose the held-out rows."""
         found, names = unusable.row_numbers(unusable.columns_in(table), y), column_names(X)
-        order = times.order_of(X, table, kinds, only_sure=unusable.are_sorted(y))
-        found = [key for key in found if key != order.column or not order.is_sure]
+        named = dict(enumerate(names)) if names and not self._kinds else {}
+        order = times.order_of(X, table, kinds, y)
+        if divides:
+            times.check_no_id(order, y, named.get(order.column, order.column))
+        # Days may count through the rows too, but then give away a few runs of labels.
+        if order.form == "day" and not unusable.are_sorted(y):
+            found = [key for key in found if key != order.column]
         for key in found:
-            name = names[key] if names and not self._kinds else key
+            name = named.get(key, key)
             problem = f"Column {name!r} of `X` numbers the rows, which tells nothing about new ones"
-            remedy = (
-                "Drop it. If it is a time, convert it to dates; if a feature, shuffle the rows."
-            )
+            remedy = "If it is a time, convert it to dates; if a feature, shuffle; else drop it."
             if self.model is not None and not self._kinds:
                 raise ValueError(f"{problem}, and `model` gets numbers as they are. {remedy}")
             warn(f"{problem}. It is not used. {remedy}")

@@ -98,6 +98,10 @@ def test_the_features_keep_what_tells_the_label(made, rng):
         (["R$ 4,526", "R$ 4,611"], "comma"),
         (["R$ 12", "US$ 12"], "one currency"),
         *[
+            ([f"{one} {unit}" for one in range(60)], "without a unit")
+            for unit in ("Sq Ft", "mm Hg", "° C", "km / h", "Mio €")
+        ],
+        *[
             ([form.format(one) for one in range(60)], "without a unit")
             for form in ("${}.48 USD", "2 2{:02},39 kr", "{} sq ft", "Rs. {}.50")
         ],
@@ -207,6 +211,7 @@ def test_new_rows_are_read_as_the_training_text_was():
         (["R$ 457.48", "R$ 1,200.00"], [457.48, 1200]),
         (["₹ 457", "-₹5"], [457, -5]),
         (["$457", "$1,262"], [457, 1262]),
+        (["US$457", "−US$1,262"], [457, -1262]),
         ([f"{one:,}" for one in range(900, 1100)], range(900, 1100)),
         (["72,301", "1,200,000"], [72301, 1200000]),
         (["01/2021", "2021/02", "2021-03"], [f"2021-0{one}-01T00:00" for one in "123"]),
@@ -233,7 +238,8 @@ def test_a_column_and_each_row_alone_are_read_alike(values, expected):
         pd.Categorical(["01/02/2024", "03/04/2024"]),
         ["2021-W00", "2021-W01"],
         ["2009/10", "2010/11"],
-        [f"{one} High St" for one in range(90)],
+        [f"{one} {street} St" for one in range(90) for street in ("High", "Mill")],
+        pd.Categorical(["980", "1.250"]),
     ],
 )
 def test_names_that_look_like_amounts_are_text(values):
@@ -261,9 +267,33 @@ def test_lists_of_codes_are_words_without_a_warning(rng):
     assert fitted_columns(table, kinds, np.ones((200, 1)), []).width == 21
 
 
-def test_categories_of_digits_have_no_thousands():
-    frame = pd.DataFrame({"a": pd.Categorical(["980", "1.250"])})
-    np.testing.assert_array_equal(EUMClassifier("f1")._table(frame)[0], [[980], [1.25]])
+@pytest.mark.parametrize("form", ["{} h {} min", "{} x 1{}", "{} days 00:{}:00", "01/{} 13:{}"])
+def test_times_and_sizes_that_stay_text_get_a_warning(rng, form):
+    texts = [form.format(*row) for row in rng.integers(10, 50, size=(500, 2))]
+    table, kinds = {"a": np.array(texts, object)}, {"a": frames.Kind("text")}
+    with pytest.warns(UserWarning, match="too rare to learn from"):
+        fitted_columns(table, kinds, np.ones((500, 1)), [])
+
+
+@pytest.mark.parametrize("wrong", ["2023-02-30", "soon"])
+def test_many_dates_are_checked_though_categorical(wrong):
+    days = pd.date_range("2023", periods=60).strftime("%Y-%m-%d")
+    with pytest.raises(ValueError, match=f"dates.*Received: '{wrong}'"):
+        EUMClassifier("f1")._table(pd.DataFrame({"a": pd.Categorical([*days, wrong])}))
+
+
+@pytest.mark.parametrize(("form", "unit"), [("${:,}", 1), ("{}%", 0.01)])
+def test_many_amounts_are_numbers_though_categorical(form, unit):
+    frame = pd.DataFrame({"a": pd.Categorical(map(form.format, range(950, 1050)))})
+    found = frames.read(frame, frames.kinds_of(frame))["a"]
+    np.testing.assert_allclose(found, unit * np.arange(950, 1050))
+
+
+@pytest.mark.parametrize("values", [["980", "1.250"], ["1,250"]])
+def test_new_categories_leave_a_number_in_the_same_doubt_as_text(values):
+    kinds = frames.kinds_of(pd.DataFrame({"a": [980, 1250]}))
+    with pytest.raises(ValueError, match="plainly a decimal mark"):
+        frames.read(pd.DataFrame({"a": pd.Categorical(values)}), kinds)
 
 
 @pytest.mark.slow

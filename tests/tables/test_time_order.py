@@ -15,6 +15,7 @@ from tests.support import table
 X, Y = table("binary", 2000)
 FRAME = pd.DataFrame({"a": X[:, 0], "day": np.datetime64("2024-01-01") + np.arange(2000) // 20})
 FLOOR, ROWS = Constrained("precision", at_least={"recall": 0.6}), np.arange(2000)
+UNIX, RUNS = 1_700_000_000, ROWS % 400 > 300
 DAYS = ["2024-01-01", "2024-02-01", "2024-03-01"]
 
 
@@ -52,6 +53,8 @@ def test_a_sorted_table_has_its_latest_rows_held_out(splits):
         FRAME.assign(day=1_700_000_000 + ROWS),
         FRAME.assign(day=np.where(ROWS % 300 == 7, ROWS, 1_700_000_000 + 601 * ROWS)),
         FRAME.assign(day=(1_700_000_000 + ROWS) * 10**9),
+        FRAME.assign(day=(UNIX + ROWS // 10 * 601) * 10**9),
+        FRAME.assign(day=UNIX + ROWS / 50),
         FRAME.assign(day=pd.date_range("2015", periods=2000).strftime("%Y%m%d").astype(int)),
         FRAME.assign(day=FRAME.day.dt.strftime("%Y%m%d%H%M%S").astype(int)),
         FRAME.assign(day=FRAME.day.dt.strftime("%Y%m%d").astype(int)),
@@ -72,17 +75,34 @@ def test_sorted_prices_are_no_times(splits, prices):
     assert splits("f1", FRAME.assign(day=prices))[0][1].min() < 100
 
 
-@pytest.mark.parametrize("y", [np.sort(Y), np.sort(Y.reshape(2, -1)).ravel()])
-def test_a_long_id_is_no_time_where_rows_are_sorted_by_label(splits, y):
-    frame = FRAME.assign(day=10**9 + ROWS)
+@pytest.mark.parametrize("ids", [10**9 + ROWS, 10**9 + 10 * ROWS, 202401130000 + ROWS])
+def test_a_long_id_is_no_time_where_rows_are_sorted_by_label(splits, ids):
+    frame = FRAME.assign(day=ids)
     with pytest.warns(UserWarning, match="numbers the rows"):
-        assert splits("f1", frame, y)[0][1].min() < 100
-    assert splits("f1", frame.set_index("day"), y)[0][1].min() < 100
+        assert splits("f1", frame, np.sort(Y))[0][1].min() < 100
+    assert splits("f1", frame.set_index("day"), np.sort(Y))[0][1].min() < 100
 
 
-def test_a_clock_that_ticks_is_a_time_though_labels_come_in_a_few_spells(splits):
-    frame = FRAME.assign(day=1_700_000_000 + 600 * ROWS)
-    np.testing.assert_array_equal(splits("f1", frame, ROWS % 400 > 300)[0][1], ROWS[1600:])
+@pytest.mark.parametrize(
+    "clock", [UNIX + 600 * ROWS, UNIX + np.cumsum(ROWS**2 % 1193 + 1), 1000 * UNIX + 20 * ROWS]
+)
+def test_unix_time_is_a_time_though_labels_come_in_a_few_runs(splits, clock):
+    frame = FRAME.assign(day=clock)
+    with pytest.warns(UserWarning, match="not used"):
+        np.testing.assert_array_equal(splits("f1", frame, RUNS)[0][1], ROWS[1600:])
+    np.testing.assert_array_equal(splits("f1", frame.set_index("day"), RUNS)[0][1], ROWS[1600:])
+
+
+@pytest.mark.parametrize("y", [RUNS, np.sort(Y.reshape(2, -1)).ravel()])
+def test_seconds_or_ids_are_refused_where_it_matters_which(splits, y):
+    frame = FRAME.assign(day=UNIX + ROWS)
+    with pytest.raises(ValueError, match=f"Column 'day' .* or an id.*Received: {UNIX}"):
+        splits("f1", frame, y)
+    with pytest.raises(ValueError, match=r"The index .* or an id"):
+        splits("f1", frame.set_index("day"), y)
+    assert len(splits("f1", frame.set_index("day"), y, selection.StratifiedKFold(3))) == 3
+    dated = frame.assign(day=pd.to_datetime(frame.day, unit="s"))
+    assert splits("f1", dated, RUNS)[0][1].min() > 1500
 
 
 @pytest.mark.parametrize("sizes", [(1700, 150, 150), (20, 20, 1960), (1990, 5, 5)])
