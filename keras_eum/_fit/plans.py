@@ -81,7 +81,10 @@ def make_plan(
     times: np.ndarray | None = None,
     x: Any = None,
 ) -> Plan:
-    """With `times`, the latest rows are held out. `x` is what a splitter is shown."""
+    """`times` take the place of `validation` or a splitter: the latest rows are held out.
+
+    `x` is what a splitter is shown.
+    """
 
     def strata(batches: Batches) -> Any:
         task = batches.strata_task(objective.task)
@@ -101,7 +104,6 @@ def make_plan(
     units = np.arange(len(divided.rows)) if ids is None else ids[divided.rows]
     if ids is None and (given.positions or not holding.find_copies):
         ids = np.arange(divided.y.shape[0])
-    times = None if validation or own_folds else times
     if times is not None and not _can_go_by_time(times[divided.rows], units, holding):
         times = None
     if holding.confidence is not None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import date, datetime, time, timedelta
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
@@ -20,6 +21,7 @@ from keras_eum._tables.spellings import Unclear
 
 _CATEGORIES = nw.Categorical, nw.Enum
 _WORDY = ("Interval", "time", "UUID")
+_SIGN = re.compile(r"[^\w.+-]")  # such as $, % or a comma
 _EXACT_DIGITS = 15  # in a float64
 # With this share of numbers or dates among its values, a column's others are mistakes.
 _MOSTLY, _FEWEST_VALUES = 0.9, 10
@@ -119,16 +121,17 @@ class _Column:
         typed = [one for one in self.distinct if not (one is None or isinstance(one, str))]
         if spellings.are_seasons(self._texts):
             return Kind("text")
-        if any(isinstance(one, datetime) for one in typed) or self._mostly(spellings.is_date):
+        if any(isinstance(one, datetime) for one in typed) or self._spells_dates():
             return self._date_kind()
         if any(type(one).__name__ in _WORDY for one in typed):
             return Kind("text")
-        if not any(self._mostly(partial(spellings.is_number, mark=one), typed) for one in ".,"):
+        readings = (partial(spellings.is_number, mark=one) for one in ".,")
+        if not any(self._mostly(one, typed, wholly=self._is_category) for one in readings):
             self._check_no_unit()
             return Kind("text")
-        has_signs = any(re.search(r"[^\w.+-]", text) for text in self._texts)
-        are_codes = self._is_category and not has_signs
-        if (has_signs and self._is_a_few_names) or (are_codes and spellings.in_doubt(self._texts)):
+        are_codes = self._is_category and not any(map(_SIGN.search, self._texts))
+        are_names = spellings.in_doubt(self._texts) if are_codes else self._is_a_few_names
+        if are_names:
             return Kind("text")
         return self._number_kind(typed, are_codes)
 
@@ -249,15 +252,15 @@ class _Column:
     def _recurs(self) -> bool:
         return 2 * len(self._factors[0]) < len(self._values)
 
-    def _mostly(self, fits: Any, others: Any = ()) -> bool:
+    def _spells_dates(self) -> bool:
+        return bool(self._texts) and self._mostly(spellings.is_date, wholly=self._is_a_few_names)
+
+    def _mostly(self, fits: Any, others: Any = (), *, wholly: bool = False) -> bool:
         """Whether the texts fit, or so many that the rest must be refused. `others` do."""
-        count, misfits = len(self._texts) + len(others), 0
-        are_names = self._is_a_few_names if fits is spellings.is_date else self._is_category
-        most = 0 if are_names or count <= _FEWEST_VALUES else (1 - _MOSTLY) * count
-        for text in self._texts:
-            if (misfits := misfits + (not fits(text))) > most:
-                return False
-        return bool(count) or fits is not spellings.is_date
+        count = len(self._texts) + len(others)
+        most = 0 if wholly or count <= _FEWEST_VALUES else (1 - _MOSTLY) * count
+        misfits = accumulate(0 if fits(text) else 1 for text in self._texts)
+        return all(so_far <= most for so_far in misfits)
 
     def _mark(self, trained: str | None) -> str:
         """New rows may be written in the other way, if they leave no doubt."""

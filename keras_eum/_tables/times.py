@@ -9,44 +9,41 @@ from scipy import stats
 
 from keras_eum._base.frames import is_pandas
 from keras_eum._tables import frames
-from keras_eum._tables.unusable import are_sorted, columns_in, numbers_rows
+from keras_eum._tables.unusable import are_sorted, columns_in, is_row_number
 
 # Rows are in order of time if it takes this many values, and follows their places so closely.
 _FEWEST_TIMES, _IN_ORDER = 3, 0.95
 _REAL_YEARS = np.array(["1901", "2200"], "M8[m]").astype("float64")  # others mark a gap
 _UNIX_SECONDS = 6e8, 2.2e9  # 1989 to 2039
 _MOST_MARKERS, _MOST_MISTAKES = 3, 0.02
-_Candidate = tuple[np.ndarray, Any, str]
 
 
 class Order(NamedTuple):
-    times: np.ndarray | None = None
-    column: Any = None  # that gave them
-    form: str | None = None  # "date", "day" as in 20240113, or "unix"
+    times: np.ndarray
+    column: Any  # that gave them, or None for the index
+    form: str  # "date", "day" as in 20240113, or "unix"
 
 
-def order_of(x: Any, table: Any, kinds: frames.Kinds, y: Any) -> Order:
+def order_of(x: Any, table: Any, kinds: frames.Kinds, y: Any) -> Order | None:
     """Either way round, and with some rows late. A row without a time takes its neighbours'."""
     is_by_label = are_sorted(y, strays=0)
     for times, column, form in chain(_candidates(table, kinds), _of_index(x)):
         known = np.flatnonzero(~np.isnan(times))
         if 2 * len(known) < len(times) or len(np.unique(times[known])) < _FEWEST_TIMES:
             continue
-        if is_by_label and form != "date" and numbers_rows(times, is_sorted=True):
+        if is_by_label and form != "date" and is_row_number(times, is_sorted=True):
             continue  # a long id
         ranks = stats.rankdata(times[known])
         in_order = np.sort(ranks)
         if max(np.corrcoef(ranks, [in_order, in_order[::-1]])[0, 1:]) > _IN_ORDER:
             nearest = np.searchsorted(known, np.arange(len(times))).clip(max=len(known) - 1)
             return Order(times[known[nearest]], column, form)
-    return Order()
+    return None
 
 
 def check_no_id(order: Order, y: Any, name: Any) -> None:
     """Joined tables that were each sorted by label look like a sensor's log, second by second."""
-    if order.times is None or order.form != "unix" or not are_sorted(y):
-        return
-    if numbers_rows(order.times, is_sorted=False):
+    if order.form == "unix" and are_sorted(y) and is_row_number(order.times, is_sorted=False):
         where = "The index" if name is None else f"Column {name!r}"
         raise ValueError(
             f"{where} of `X` may be Unix time or an id, and the labels come in a few runs, so it "
@@ -55,21 +52,21 @@ def check_no_id(order: Order, y: Any, name: Any) -> None:
         )
 
 
-def _candidates(table: Any, kinds: frames.Kinds) -> Iterator[_Candidate]:
+def _candidates(table: Any, kinds: frames.Kinds) -> Iterator[Order]:
     for name in (name for name, kind in kinds.items() if kind.name == "date"):
-        yield _minutes(table[name]), name, "date"
+        yield Order(_minutes(table[name]), name, "date")
     for key, values in columns_in(table).items() if kinds else ():
         if values.dtype == object or not np.fmax.reduce(values) > 1e5:
             continue
         digits = np.floor(np.log10(np.fmax(values, 1))) + 1
         seconds = values / 1000 ** ((digits - 9) // 3).clip(0)
         if _fill(is_day := _are_days(values, digits), values):
-            yield np.where(is_day, values, np.nan), key, "day"
+            yield Order(np.where(is_day, values, np.nan), key, "day")
         elif _fill(is_unix := _are_unix(seconds), values):
-            yield np.where(is_unix, values, np.nan), key, "unix"
+            yield Order(np.where(is_unix, values, np.nan), key, "unix")
 
 
-def _of_index(x: Any) -> Iterator[_Candidate]:
+def _of_index(x: Any) -> Iterator[Order]:
     for level in range(x.index.nlevels if is_pandas(x) else 0):
         frame = x.index.get_level_values(level).to_frame(index=False, name="index")
         try:
@@ -77,7 +74,7 @@ def _of_index(x: Any) -> Iterator[_Candidate]:
             table = frames.read(frame, kinds)
         except (ValueError, OverflowError):
             continue  # an index may hold anything, since nothing trains on it
-        yield from ((times, None, form) for times, _, form in _candidates(table, kinds))
+        yield from (one._replace(column=None) for one in _candidates(table, kinds))
 
 
 def _minutes(moments: np.ndarray) -> np.ndarray:

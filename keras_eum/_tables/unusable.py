@@ -20,10 +20,10 @@ def row_numbers(columns: dict[Any, np.ndarray], y: Any) -> list[Any]:
     if len(columns) < 2:
         return []
     is_sorted = are_sorted(y)
-    return [name for name, values in columns.items() if numbers_rows(values, is_sorted)]
+    return [name for name, values in columns.items() if is_row_number(values, is_sorted)]
 
 
-def numbers_rows(values: np.ndarray, is_sorted: bool) -> bool:
+def is_row_number(values: np.ndarray, is_sorted: bool) -> bool:
     """Whole numbers that count through the rows, fill a range, or rise in rows sorted by label."""
     if values.dtype == object or (values[:_FEWEST_ROWS] % 1 > 0).any():
         return False

@@ -63,10 +63,10 @@ class ReadsFeatures:
         found, names = unusable.row_numbers(unusable.columns_in(table), y), column_names(X)
         named = dict(enumerate(names)) if names and not self._kinds else {}
         order = times.order_of(X, table, kinds, y)
-        if divides:
+        if order and divides:
             times.check_no_id(order, y, named.get(order.column, order.column))
         # Days may count through the rows too, but then give away a few runs of labels.
-        if order.form == "day" and not unusable.are_sorted(y):
+        if order and order.form == "day" and not unusable.are_sorted(y):
             found = [key for key in found if key != order.column]
         for key in found:
             name = named.get(key, key)
@@ -75,7 +75,7 @@ class ReadsFeatures:
             if self.model is not None and not self._kinds:
                 raise ValueError(f"{problem}, and `model` gets numbers as they are. {remedy}")
             warn(f"{problem}. It is not used. {remedy}")
-        return found, order.times
+        return found, order.times if order and divides else None
 
     def _context(self, table: Any, goal: UtilityLike, columns: Any) -> dict[str, np.ndarray]:
         names, numeric = weight_names(goal), columns or []
