@@ -3,6 +3,7 @@
 import argparse
 import shlex
 import sys
+import time
 from importlib import metadata
 from pathlib import Path
 
@@ -70,7 +71,7 @@ figure.autofmt_xdate()
 figure.savefig(f"{arguments.output}/stream.png")
 print(f"\n3. The plot is {arguments.output}/stream.png. To serve the export:\n")
 command = [str(Path(sys.executable).with_name("keras-eum")), "serve", arguments.output]
-if Path(f"{Path(arguments.output)}.sqlite").exists():  # an earlier export was served
-    command.append("--take-over")
+if Path(f"{Path(arguments.output)}.sqlite").exists():  # the ledger of an earlier export
+    command.append(f"--database=sqlite:///{Path(arguments.output)}-{time.time():.0f}.sqlite")
 print(f"    {shlex.join(command)}")
 print("\nThen `curl localhost:3000/report`; docs/service.md has the other calls.")

@@ -57,11 +57,13 @@ def report_from(command):
 
 
 def test_the_demo(run, tmp_path):
+    (tmp_path / "saved_models").mkdir()
+    (earlier := tmp_path / "saved_models" / "flights.sqlite").touch()  # as a failed start leaves it
     certified, _, online = run("flights.py", "--every=10", pattern=r"^recall +(\S+)")
     assert certified > 0.7 and online == pytest.approx(0.7, abs=0.04)
     assert (tmp_path / "saved_models" / "flights" / "stream.png").exists()
     (command,) = (line for line in run.lines if "keras-eum" in line)
-    assert report_from(command)["recall"]["at_least"] == 0.7
+    assert report_from(command)["recall"]["at_least"] == 0.7 and not earlier.stat().st_size
 
 
 def adult_lines(count):
