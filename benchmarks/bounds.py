@@ -102,12 +102,9 @@ def report(records: list[Record], images: Path) -> str:
 
         bound = f"{'flagged ≤' if is_cap else r['bounded'] + ' ≥'} {r['bound']:g}"
         cells = [cell(*r[method]) if method in r else "–" for method in METHODS]
-        shares = ", ".join(
-            f"{r[one][0] / r[METHODS[-1]][0]:.2f}" for one in METHODS[:3] if one in r
-        )
-        return [f"{r['name']} ({r['rows']:,})", f"{r['objective']}, {bound}", *cells, shares]
+        return [r["name"], f"{r['objective']}, {bound}", *cells]
 
-    header = ["Stream (rows)", "Goal", *METHODS, "The three OMMAs ÷ hindsight"]
+    header = ["Stream", "Goal", *METHODS]
     return table(header, map(line, records))
 
 

@@ -57,11 +57,11 @@ def run(name: str, size: int, quick: bool) -> Record:
 
 def report(records: list[Record], images: Path) -> str:
     def line(record: Record) -> list[str]:
-        most, each = record[METHODS[-1]][0], map(record.get, METHODS)
-        cells = (f"{caught:,.0f}: {caught / most:.2f} ({flags:.1f})" for caught, flags in each)
+        *each, (most, _) = map(record.get, METHODS)
+        cells = (f"{caught / most:.2f} ({flags:.1f})" for caught, flags in each)
         return [record["name"], record["size"], *cells]
 
-    return table(["Stream", "Flags a day", *METHODS], map(line, records))
+    return table(["Stream", "Flags a day", *METHODS[:-1]], map(line, records))
 
 
 BENCHMARK = Benchmark(jobs, run, report)

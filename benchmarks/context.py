@@ -9,7 +9,7 @@ import numpy as np
 
 import keras_eum as eum
 from benchmarks import datasets, flights, rivals, streams
-from benchmarks.harness import Benchmark, Record, seeds, spread, table, values
+from benchmarks.harness import Benchmark, Record, means_and_spread, seeds, table, values
 from keras_eum.decisions import tune_thresholds
 from keras_eum.utilities import Constrained, Weighted
 
@@ -21,6 +21,10 @@ SEATS = Constrained(Weighted("recall", by="seats"), at_most=CAP)
 SHOWN = {
     "Adult": ("recall_by_women", "recall_by_men", "precision"),
     "Flights": ("recall_by_seats", "recall", "positive_rate"),
+}
+PAIRS = {
+    "Frozen": ("One threshold", "With context"),
+    "OMMA": ("OMMA, no context", "OMMA, with context"),
 }
 
 
@@ -83,14 +87,12 @@ def flights_by_seats(quick: bool) -> tuple[streams.Stream, Any, Any]:
 
 
 def report(records: list[Record], images: Path) -> str:
-    tables = []
-    for name, columns in SHOWN.items():
-        if runs := values(records, "found", name=name):
-            lines = [
-                [method, *map(spread, np.transpose([run[method] for run in runs]).tolist())]
-                for method in runs[0]
-            ]
-            tables.append(table([name, *columns], lines))
+    runs = values(records, "found", name="Adult")
+    lines = ([one, *means_and_spread(np.transpose([run[one] for run in runs]))] for one in runs[0])
+    tables = [table(["Adult", *SHOWN["Adult"], "±"], lines)]
+    for found in values(records, "found", name="Flights"):
+        rows = ([rule, found[plain][0], *found[ours]] for rule, (plain, ours) in PAIRS.items())
+        tables.append(table(["Flights", "recall_by_seats, no context", *SHOWN["Flights"]], rows))
     return "\n\n".join(tables)
 
 

@@ -1,36 +1,34 @@
-"""Aspen against the rest on the full Covtype, at the final weights; and small batches."""
+"""What small batches cost: aspen against the rest on the full Covtype, at the final weights."""
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import datasets, training
-from benchmarks.harness import Benchmark, Record, distinct, seeds, spread, table, values
+from benchmarks.harness import Benchmark, Record, distinct, means_and_spread, seeds, table, values
 
 STEPS = 10_000
-# The recipe, the batch size, the momentum of the running counts, and the normalization.
-ROWS = {
-    "Cross-entropy": ("cross-entropy", 256, None, "batch"),
-    "`UtilityLoss`": ("ours", 256, None, "batch"),
-    "`UtilityLoss`, batches of 16": ("ours", 16, None, "batch"),
-    "`UtilityLoss`, batches of 16, running counts": ("ours", 16, 0.98, "batch"),
-    "Layer normalization: `UtilityLoss`": ("ours", 256, None, "layer"),
-    "Layer normalization: batches of 16": ("ours", 16, None, "layer"),
-    "Layer normalization: batches of 16, running counts": ("ours", 16, 0.98, "layer"),
-}
+SEEDS = {"batch": 3, "layer": 1}  # for each kind of normalization
+# The batch size, and the momentum of the running counts.
+BATCHES = {"256 rows": (256, None), "16 rows": (16, None), "16 rows, running counts": (16, 0.98)}
 
 
 def jobs(quick: bool) -> list[Record]:
-    counts = {"batch": 3, "layer": 1}
-    rows = [*ROWS][-1:] if quick else ROWS
-    return [{"row": row, "seed": s} for row in rows for s in seeds(counts[ROWS[row][-1]], quick)]
+    found = [
+        {"normalization": normalization, "batches": batches, "seed": seed}
+        for normalization, count in SEEDS.items()
+        for batches in BATCHES
+        for seed in seeds(count, quick)
+    ]
+    return found[-1:] if quick else found
 
 
-def run(row: str, seed: int, quick: bool) -> Record:
-    method, batch_size, momentum, normalization = ROWS[row]
+def run(normalization: str, batches: str, seed: int, quick: bool) -> Record:
+    batch_size, momentum = BATCHES[batches]
     data = datasets.split("covtype", seed, 4, quick=quick)
-    how = replace(training.recipe(method, data, "f1"), count_momentum=momentum)
+    how = replace(training.recipe("ours", data, "f1"), count_momentum=momentum)
     # Smaller batches take more steps over as many rows, scaled as is usual for Adam.
     times = training.BATCH_SIZE // batch_size
     trained = training.train(
@@ -49,11 +47,12 @@ def run(row: str, seed: int, quick: bool) -> Record:
 
 
 def report(records: list[Record], images: Path) -> str:
-    rows = [
-        [row, *(spread(values(records, rule, row=row)) for rule in ("plain", "tuned"))]
-        for row in distinct(records, "row")
-    ]
-    return table(["Test F1", "At 0.5", "Tuned threshold"], rows)
+    def line(normalization: str, rule: str) -> list[str]:
+        own = (values(records, rule, normalization=normalization, batches=one) for one in BATCHES)
+        return [normalization, rule, *means_and_spread(own)]
+
+    kinds = itertools.product(distinct(records, "normalization"), ("plain", "tuned"))
+    return table(["Test F1: normalization", "Rule", *BATCHES, "±"], itertools.starmap(line, kinds))
 
 
 BENCHMARK = Benchmark(jobs, run, report)

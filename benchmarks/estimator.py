@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.metrics import f1_score
 
 from benchmarks import datasets, flights, rivals
-from benchmarks.harness import Benchmark, Record, distinct, f1_and_time, seeds, table, values
+from benchmarks.harness import Benchmark, Record, distinct, means_and_spread, seeds, table, values
 from keras_eum.sklearn import EUMClassifier
 
 RAW, FLIGHTS = "Adult, raw CSV", "Flights, by time"
@@ -79,14 +79,18 @@ def lead(records: list[Record], task: str) -> float:
 
 
 def report(records: list[Record], images: Path) -> str:
+    def line(task: str) -> list[str]:
+        ours, rival = (
+            np.mean(values(records, "seconds", task=task, method=m)) for m in (OURS, BAGGED)
+        )
+        scores = means_and_spread(values(records, "f1", task=task, method=m) for m in METHODS)
+        return [task, *scores, f"{ours:.0f}", f"{ours / rival:.1f}"]
+
     tasks = distinct(records, "task")
-    leads = [lead(records, task) for task in tasks]
-    rows = [
-        [task, *(f1_and_time(records, task=task, method=m) for m in METHODS), f"{gap:+.3f}"]
-        for task, gap in zip(tasks, leads, strict=True)
-    ]
-    rows.append(["Mean", *[""] * len(METHODS), f"{np.mean(leads):+.4f}"])
-    return table(["Test F1 or macro F1 (fit time)", *METHODS, "Ours over the best rival"], rows)
+    header = ["Test F1 or macro F1", *METHODS, "±", "Our fit, seconds", "÷ the bagged rival's"]
+    mean = np.mean([lead(records, task) for task in tasks])
+    summary = f"Our mean lead over each task's best rival is {mean:+.3f}."
+    return f"{table(header, map(line, tasks))}\n\n{summary}"
 
 
 BENCHMARK = Benchmark(jobs, run, report)

@@ -64,11 +64,12 @@ def spread(numbers: Sequence[float]) -> str:
     return f"{np.mean(numbers):.3f} ± {np.std(numbers, ddof=1):.3f}"
 
 
-def f1_and_time(records: list[Record], **where: Any) -> str:
-    seconds = values(records, "seconds", **where)
-    return (
-        f"{spread(values(records, 'f1', **where))} ({np.mean(seconds):.0f} s)" if seconds else "–"
-    )
+def means_and_spread(samples: Iterable[Sequence[float]]) -> list[str]:
+    """A cell for each mean over seeds, and a last one for the largest standard deviation."""
+    samples = list(samples)
+    deviations = [np.std(one, ddof=1) for one in samples if len(one) > 1]
+    means = (f"{np.mean(one):.3f}" if len(one) else "–" for one in samples)
+    return [*means, f"{max(deviations):.3f}" if deviations else "–"]
 
 
 def seeds(count: int, quick: bool) -> range:

@@ -10,7 +10,6 @@ from typing import Any
 import keras
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 import keras_eum as eum
 from benchmarks.harness import Benchmark, Record, table, values
@@ -123,12 +122,7 @@ def report(records: list[Record], images: Path) -> str:
         [name, f"{floor:g}", cell(name, True), f"{switch}: {cell(name, False)}" if switch else "–"]
         for name, (_, floor, switch) in CASES.items()
     ]
-    return (
-        "Each cell has the draws that miss the floor, and the mean recall on new rows. A sound "
-        f"method stays within {stats.binom.ppf(0.99, DRAWS, 0.05):.0f} of {DRAWS}, but for one "
-        "time in a hundred.\n\n"
-        + table(["Rows", "Floor", "By default", "Without the guard"], lines)
-    )
+    return table(["Rows", "Floor", "By default", "Without the guard"], lines)
 
 
 BENCHMARK = Benchmark(jobs, run, report)

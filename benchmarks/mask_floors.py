@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 
 import numpy as np
-from scipy import stats
 
 import keras_eum as eum
 from benchmarks import segmenting
@@ -75,8 +74,7 @@ def report(records: list[Record], images: Path) -> str:
         "Recall",
         "Precision",
     ]
-    allowed = f"Chance allows {stats.binom.ppf(0.99, draws, 0.05):.0f} misses."
-    return f"{table(header, rows)}\n\n{allowed}"
+    return table(header, rows)
 
 
 def _title(dataset: str) -> str:

@@ -13,7 +13,7 @@ from sklearn.metrics import f1_score
 import keras_eum as eum
 from benchmarks import backbones, datasets
 from benchmarks.backbones import IMAGES, TEXT
-from benchmarks.harness import Benchmark, Record, distinct, seeds, spread, table, values
+from benchmarks.harness import Benchmark, Record, distinct, means_and_spread, seeds, table, values
 from keras_eum._fit.recipe import FineTuning, Length
 
 USUAL, OURS = "cross-entropy", "ours"
@@ -94,26 +94,22 @@ def _batches(method: str, places: np.ndarray, y: np.ndarray, seed: int) -> Any:
 def report(records: list[Record], images: Path) -> str:
     from matplotlib.figure import Figure
 
-    figure, lines, gaps = Figure(figsize=(8, 3.6), layout="constrained"), [], []
+    figure, lines = Figure(figsize=(8, 3.6), layout="constrained"), []
     cached = [one for one in records if one["trained"] == LAST]
     steps = sorted(distinct(cached, "steps"))
     for ax, model in zip(figure.subplots(1, 2), (TEXT, IMAGES), strict=True):
-        means = {}
         for method in distinct(records, "method"):
             found = [values(cached, "f1", model=model, method=method, steps=n) for n in steps]
             whole = values(records, "f1", model=model, method=method, trained=ALL)
-            means[method] = np.mean(found, axis=1)
-            ax.semilogx(steps, means[method], marker="o", label=method)
-            lines.append([model, method, *map(spread, found), spread(whole)])
-        gap = means.pop(OURS) - np.max(list(means.values()), axis=0)
-        gaps.append([model, "ours, less the best rival", *(f"{one:+.3f}" for one in gap), ""])
+            ax.semilogx(steps, np.mean(found, axis=1), marker="o", label=method)
+            lines.append([model, method, *means_and_spread([*found, whole])])
         ax.set(title=model, xlabel="Training steps", ylabel="Test macro F1, rule tuned")
         ax.set_xticks(steps, [f"{count:,}" for count in steps])
         ax.minorticks_off()
     ax.legend()
     figure.savefig(images / "pretrained.png", dpi=100)
     header = ["Test macro F1", "Training", *(f"{count:,} steps" for count in steps)]
-    scores = table([*header, f"All layers, {STEPS_OF_ALL} steps"], lines + gaps)
+    scores = table([*header, f"All layers, {STEPS_OF_ALL} steps", "±"], lines)
     return f"![Macro F1 against training steps](images/pretrained.png)\n\n{scores}"
 
 

@@ -11,11 +11,12 @@ from scipy import special
 
 import keras_eum as eum
 from benchmarks import streams
-from benchmarks.harness import Benchmark, Record, table, values
+from benchmarks.harness import Benchmark, Record, table
 from benchmarks.streams import with_feedback
 from keras_eum.layers import OMMA
 
 DELAY, REPLICAS = 1000, 4
+AT_ONCE = "Labels at once"
 DRIFT_OPTIONS = {
     "OMMA": {},
     "`half_life=2000`": {"half_life": 2000},
@@ -57,7 +58,7 @@ def labels(name: str, quick: bool) -> dict[str, float]:
     plain = OMMA("f1_macro", task=rows.task, calibrate=False)
     for title, decide in {
         "`calibrate=False`": lambda: plain.replay(rows.p, rows.y),
-        "Labels at once": lambda: omma.replay(rows.p, rows.y),
+        AT_ONCE: lambda: omma.replay(rows.p, rows.y),
         "1,000 rows late": lambda: with_feedback(omma, rows, DELAY),
         "A tenth of them": lambda: with_feedback(omma, rows, 0, 0.1),
         "Four replicas": lambda: on_replicas(omma, rows),
@@ -115,27 +116,26 @@ def regret(name: str, quick: bool) -> list[list[Any]]:
 
 
 def report(records: list[Record], images: Path) -> str:
-    def points(part: str, title: str, with_mean: bool) -> str:
-        found = values(records, "found", part=part)
-        rows = [
-            [name, *one.values()]
-            for name, one in zip(values(records, "name", part=part), found, strict=True)
-        ]
-        if with_mean:
-            rows.append(["Mean", *np.mean([row[1:] for row in rows], axis=0)])
-        return table(
-            [title, *found[0]], [[row[0], *(f"{value:.1f}" for value in row[1:])] for row in rows]
-        )
+    def by_stream(part: str) -> dict[str, dict[str, float]]:
+        return {one["name"]: one["found"] for one in records if one["part"] == part}
 
-    return "\n\n".join(
-        [
-            points("labels", "Macro F1, in points", True),
-            points("drift", "F1 under drift, in points", False),
-            table(
-                ["Rows n", "Regret in Q-mean", "Regret × n / ln n"],
-                values(records, "found", part="regret")[0],
-            ),
-        ]
+    labelled, drifting = by_stream("labels"), by_stream("drift")
+
+    def change(setting: str) -> list[str]:
+        gaps = {name: found[setting] - found[AT_ONCE] for name, found in labelled.items()}
+        worst = min(gaps, key=gaps.__getitem__)
+        return [setting, f"{np.mean([*gaps.values()]):+.1f}", f"{gaps[worst]:+.1f} ({worst})"]
+
+    settings = [one for one in labelled["yeast"] if one != AT_ONCE]
+    changes = table(["Change in macro F1, in points", "Mean", "Worst"], map(change, settings))
+    drifts = table(
+        ["F1 under drift, in points", *drifting["elec2"]],
+        ([name, *(f"{f1:.1f}" for f1 in found.values())] for name, found in drifting.items()),
+    )
+    rows, _, factors = zip(*by_stream("regret")["synthetic"], strict=True)
+    return (
+        f"{changes}\n\n{drifts}\n\nFrom {rows[0]} to {rows[-1]} rows, the regret in Q-mean is "
+        f"between {min(factors):.2f} and {max(factors):.2f} times ln n / n."
     )
 
 

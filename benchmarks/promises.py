@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
 
 import keras_eum as eum
 from benchmarks import streams
@@ -117,13 +116,9 @@ def report(records: list[Record], images: Path) -> str:
         return [f"{case.dataset} ({case.rows:,})", ", ".join([case.objective, *bounds]), *cells]
 
     splits = records[0]["splits"]
-    allowed = stats.binom.ppf(0.99, splits, 1 - CONFIDENCE)
     header = ["Data (rows drawn)", "Goal", OURS, *MAPIE, PLAIN]
-    return (
-        f"Each cell has the mean objective, and how many of {splits} draws miss a bound. A sound "
-        f"method stays within {allowed:.0f}, but for one time in a hundred.\n\n"
-        + table(header, map(line, records))
-    )
+    caption = f"Each cell has the mean objective, and how many of {splits} draws miss a bound."
+    return f"{caption}\n\n{table(header, map(line, records))}"
 
 
 BENCHMARK = Benchmark(jobs, run, report)

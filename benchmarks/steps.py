@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import datasets, training
-from benchmarks.harness import Benchmark, Record, distinct, seeds, spread, table, values
+from benchmarks.harness import Benchmark, Record, distinct, seeds, values
 from keras_eum._tables.layers.bins import fitted_bins
 
 STEPS = (1000, 2500, 5000, 10_000, 25_000)
@@ -39,21 +39,21 @@ def report(records: list[Record], images: Path) -> str:
     from matplotlib.figure import Figure
 
     networks, steps = distinct(records, "network"), distinct(records, "steps")
-    figure, rows = Figure(figsize=(8, 3.6), layout="constrained"), []
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots(1, len(networks), sharey=True, squeeze=False)[0]
     for ax, network in zip(axes, networks, strict=True):
         for method in METHODS:
             found = [values(records, "f1", network=network, method=method, steps=n) for n in steps]
-            ax.semilogx(steps, np.mean(found, axis=1), marker="o", label=method)
-            rows.append([network, method, *map(spread, found)])
-        ax.set(title=network, xlabel="Training steps")
+            means = np.mean(found, axis=1)
+            ax.errorbar(steps, means, np.max(found, axis=1) - means, marker="o", label=method)
+        ax.set(title=network, xlabel="Training steps", xscale="log")
+        ax.grid(axis="y")
         ax.set_xticks(steps, [f"{count:,}" for count in steps])
         ax.minorticks_off()
     axes[0].set_ylabel("Test F1, rule tuned")
     axes[-1].legend()
     figure.savefig(images / "steps.png", dpi=100)
-    header = ["Test F1", "Loss", *(f"{count:,} steps" for count in steps)]
-    return f"![Covtype's F1 against training steps](images/steps.png)\n\n{table(header, rows)}"
+    return "![Covtype's F1 against training steps](images/steps.png)"
 
 
 BENCHMARK = Benchmark(jobs, run, report)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import datasets, training
-from benchmarks.harness import Benchmark, Record, distinct, seeds, spread, table, values
+from benchmarks.harness import Benchmark, Record, distinct, means_and_spread, seeds, table, values
 
 # Dataset, positive class, utility and steps.
 TASKS = {
@@ -73,10 +73,10 @@ def report(records: list[Record], images: Path) -> str:
     def line(number: int, name: str) -> list[str]:
         others = [m for m in METHODS if m not in SHOWN]
         best = others[np.nanargmax([means("tuned", m)[number] for m in others])]
-        *usual, ours, other = (
-            spread(values(records, "tuned", name=name, method=m)) for m in (*SHOWN, best)
+        *usual, ours, other, spread = means_and_spread(
+            values(records, "tuned", name=name, method=m) for m in (*SHOWN, best)
         )
-        return [name, *usual, f"{other}, {best}", ours]
+        return [name, *usual, other, ours, spread]
 
     averages = [
         [m, *("–" if m == ASYMMETRIC else means(rule, m).mean() for rule in ("tuned", "plain"))]
@@ -89,28 +89,18 @@ def report(records: list[Record], images: Path) -> str:
     strongest = max(rivals, key=lambda rival: np.nan_to_num(rivals[rival].mean()))
     tuned, plain = means("tuned", "ours"), means("plain", "ours") - means("tuned", USUAL)
     gaps = {
-        "Tuned rule, against each task's best rival": (
-            tuned - np.nanmax(list(rivals.values()), axis=0),
-            names,
-        ),
-        f"Tuned rule, against the best single rival: {strongest}": (
-            tuned - rivals[strongest],
-            names,
-        ),
-        "Tuned rule, against tuned cross-entropy": (tuned - means("tuned", USUAL), names),
-        "Plain rule, against tuned cross-entropy, single-label tasks": (
-            plain[single],
-            np.array(names)[single],
-        ),
+        "Tuned rule, against each task's best rival": tuned - np.nanmax([*rivals.values()], axis=0),
+        f"Tuned rule, against the best single rival: {strongest}": tuned - rivals[strongest],
+        "Tuned rule, against tuned cross-entropy": tuned - means("tuned", USUAL),
+        "Plain rule, against tuned cross-entropy, single-label tasks": plain[single],
     }
     summary = [
         [
             title,
             f"{gap.mean():+.3f}",
-            f"{gap.min():+.3f} ({where[gap.argmin()]})",
             f"{(gap < -0.01).sum()} of {len(gap)}",
         ]
-        for title, (gap, where) in gaps.items()
+        for title, gap in gaps.items()
     ]
     _plot(
         names,
@@ -119,10 +109,10 @@ def report(records: list[Record], images: Path) -> str:
     )
     return "\n\n".join(
         [
-            table(["Ours", "Mean gap", "Worst gap", "Tasks more than 0.01 behind"], summary),
+            table(["Ours", "Mean gap", "Tasks more than 0.01 behind"], summary),
             "![Our gap to tuned cross-entropy on each task](images/suite.png)",
             table(
-                ["With a tuned rule", *SHOWN[:-1], "The best other", SHOWN[-1]],
+                ["With a tuned rule", *SHOWN[:-1], "The best other", SHOWN[-1], "±"],
                 starmap(line, enumerate(names)),
             ),
             table(["Mean", "Tuned rule", "Plain rule", "Multi-label: tuned", "Plain"], averages),

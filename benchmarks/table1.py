@@ -5,9 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 import keras_eum as eum
 from benchmarks import datasets, training
-from benchmarks.harness import Benchmark, Record, distinct, f1_and_time, seeds, table
+from benchmarks.harness import Benchmark, Record, distinct, means_and_spread, seeds, table, values
 
 
 class Setting(NamedTuple):
@@ -67,11 +69,14 @@ def run(name: str, method: str, seed: int, quick: bool) -> Record:
 
 def report(records: list[Record], images: Path) -> str:
     methods = distinct(records, "method")
-    rows = [
-        [n, SETTINGS[n].paper, *(f1_and_time(records, name=n, method=m) for m in methods)]
-        for n in distinct(records, "name")
-    ]
-    return table(["Test F1 (training time)", "Paper: grid / EUM", *methods], rows)
+
+    def line(name: str) -> list[str]:
+        grid, *_, ours = (np.mean(values(records, "seconds", name=name, method=m)) for m in methods)
+        scores = means_and_spread(values(records, "f1", name=name, method=m) for m in methods)
+        return [name, SETTINGS[name].paper, *scores, f"{grid / ours:.0f}"]
+
+    header = ["Test F1", "Paper: grid / EUM", *methods, "±", "The grid's time ÷ ours"]
+    return table(header, map(line, distinct(records, "name")))
 
 
 BENCHMARK = Benchmark(jobs, run, report)

@@ -10,7 +10,7 @@ from sklearn.metrics import f1_score
 
 import keras_eum as eum
 from benchmarks import datasets, segmenting, training
-from benchmarks.harness import Benchmark, Record, distinct, seeds, spread, table, values
+from benchmarks.harness import Benchmark, Record, distinct, means_and_spread, seeds, table, values
 from benchmarks.segmenting import OURS, USUAL, Scored
 
 GOAL, STEPS = "f1_samples", 1000
@@ -61,14 +61,19 @@ def run(dataset: str, method: str, seed: int, quick: bool) -> Record:
 
 def report(records: list[Record], images: Path) -> str:
     rows = [
-        [dataset.capitalize(), method]
-        + [spread(values(records, rule, dataset=dataset, method=method)) for rule in RULES]
+        [
+            dataset.capitalize(),
+            method,
+            *means_and_spread(
+                values(records, rule, dataset=dataset, method=method) for rule in RULES
+            ),
+        ]
         for dataset in distinct(records, "dataset")
         for method in distinct(records, "method")
     ]
     gap = max(values(records, "gap"))
     return (
-        f"{table(['Test `f1_samples`', 'Training', *RULES], rows)}\n\n"
+        f"{table(['Test `f1_samples`', 'Training', *RULES, '±'], rows)}\n\n"
         f"These are scikit-learn's values. `report`'s differ from them by {gap:.0e} at most."
     )
 

@@ -10,7 +10,7 @@ from scipy import special
 
 import keras_eum as eum
 from benchmarks import streams
-from benchmarks.harness import Benchmark, Record, seeds, spread, table, values
+from benchmarks.harness import Benchmark, Record, means_and_spread, seeds, table, values
 
 ROWS, TRAINING_ROWS, PREVALENCE, DELAY, FLOOR = 60_000, 40_000, 0.01, 500, 0.4
 # What the true logits are multiplied by, and what is added to them.
@@ -69,14 +69,13 @@ def report(records: list[Record], images: Path) -> str:
 
     def line(name: str) -> list[str]:
         f1, floor = each("f1", name), each("floor", name)
-        share = f1[:, 0].mean() / each("f1", "Calibrated")[:, 0].mean()
-        cells = [name, spread(f1[:, 0]), f"{share:.2f}", spread(f1[:, 1])]
+        cells = [name, *means_and_spread(f1[:, :2].T)]
         if not floor.size:
             return [*cells, "–", "–", "–"]
         ours, plain = (f"{a:.3f} at {b:.3f}" for a, b in floor.mean(axis=0).reshape(2, 2))
         return [*cells, ours, f"{floor[:, 1].min():.3f}", plain]
 
-    header = ["Scores", "F1", "Over the calibrated stream's", "F1, `calibrate=False`"]
+    header = ["Scores", "F1", "F1, `calibrate=False`", "±"]
     header += [f"Recall at a precision of {FLOOR}", "Lowest precision", "With `calibrate=False`"]
     return table(header, map(line, [*LINES, NETWORK]))
 

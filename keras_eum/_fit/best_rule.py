@@ -33,7 +33,8 @@ class BestRule(Judge):
     The score is logged as `val_<utility>_tuned`. To monitor it with `ModelCheckpoint` or
     `EarlyStopping`, list this callback before them and give them `mode="max"`. It is a little
     optimistic, since these rows choose both the rule and the epoch. If the optimizer keeps an
-    average of the weights (`use_ema`), that is what is judged and kept.
+    average of the weights (`use_ema`), that is what is judged and kept. These weights prevail over
+    those that an `EarlyStopping` restores, since the rule fits no others.
 
     >>> x, y = np.array([[0.0], [1.0], [2.0], [3.0]]), np.array([0, 0, 1, 1])
     >>> model = keras.Sequential([keras.layers.Dense(1, "sigmoid", kernel_initializer="ones")])

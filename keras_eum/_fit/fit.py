@@ -89,7 +89,8 @@ def fit(
             for up to 250,000 if a class has fewer than 2,000. Otherwise it is one,
             and so it is for fine-tuning. Or a scikit-learn splitter, with a network for each split.
         groups: An id for each row, such as its customer's. No group is split between folds.
-            Beside `validation_data`: for each of its rows, or for those of `x` and then for those.
+            Beside `validation_data`: for each of its rows, or for those of `x` and then for those,
+            which checks that no group is on both sides.
         validation_data: `(x, y)`, `(x, y, sample_weight)` or a dataset to hold out in place of
             any fold, such as the latest rows of a series. Every network then trains on all of `x`,
             and `folds="auto"` is one. Rows that are also in `x` are refused.

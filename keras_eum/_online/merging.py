@@ -31,7 +31,8 @@ def merge_states(common: Any, states: Sequence[Any]) -> np.ndarray:
     Counts add, and the flags saved under a cap are divided among the replicas. Calibrations are
     averaged by the labels that each replica got, and multipliers by the rows that it saw. With
     forgetting, the replicas' rows count as interleaved. Give the result to every replica, and keep
-    it as `common` for the next merge.
+    it as `common` for the next merge. Their goals and restarts must be the same, and a budget is
+    refused.
 
     >>> first, second = (eum.layers.OMMA("f1", num_labels=1) for _ in range(2))
     >>> common = first.get_state()

@@ -50,7 +50,7 @@ class UtilityLoss(keras.losses.Loss):
         name: The name of the loss.
         extra_loss: A Keras loss to add, such as `"binary_crossentropy"`, or another
             `UtilityLoss`. Weights, masks and `ignore_class` reach both. Give it the same
-            `from_logits`.
+            `from_logits`. With a weight for each label, it must return a value for each.
         extra_weight: What `extra_loss` is multiplied by.
         label_smoothing: As in Keras's cross-entropies, for `gradient="log"`. It softens each row's
             target and leaves the counts alone, which smoothing the labels yourself would not.

@@ -1,4 +1,7 @@
-"""The online rivals of the OMMA poster. Each is used like `layers.OMMA`."""
+"""The online rivals of the OMMA poster. Each is used like `layers.OMMA`.
+
+Import this module before you load a saved one.
+"""
 
 from keras_eum.baselines._counting import OFO, Greedy
 from keras_eum.baselines._online_frank_wolfe import OnlineFrankWolfe

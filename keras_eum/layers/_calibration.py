@@ -32,7 +32,8 @@ class Calibration(keras.layers.Layer):
     """Platt scaling for each label; for multi-class, a scale and an offset for each class.
 
     Fit it with `adapt` on rows that the network was not trained on. Until then, calling or
-    exporting it is an error. A label with few positives is pulled toward the fit shared by all.
+    exporting it is an error (NaN in JAX's compiled code). A label with few positives is pulled
+    toward the fit shared by all.
 
     It suits any model's scores. Extreme ones, such as the exact 0s and 1s of a forest, are
     softened as far as the rows call for. Slopes stay positive, so no ranking is reversed.
@@ -75,7 +76,10 @@ class Calibration(keras.layers.Layer):
         sample_weight: Any = None,
         ignore_class: int | None = None,
     ) -> None:
-        """Fits the layer to a network's outputs on validation rows, and their labels."""
+        """Fits the layer to a network's outputs on validation rows, and their labels.
+
+        Whole-number weights count as repeated rows, and others may have any unit.
+        """
         options = self.task, self.from_logits, ignore_class
         self._adapt_to(read_held_out(y_true, probabilities, sample_weight, *options))
 

@@ -270,7 +270,8 @@ class OMMA(StreamingLayer):
         labels more or less often than the others, all but that share and precision is unknown.
         Each figure also has the value that is `expected` if the probabilities stand in for the
         missing labels, and a rate has its `count` and what that is `out_of`. `by_label` adds a
-        line for each class or label.
+        line for each class or label. Under a cap or a budget, `allowed`, `unspent` and `budget`
+        count flags. `scores` has the mean score in `replay`, and of late in `decide`.
         """
         runner = self._running()
         return monitoring.report_of(
