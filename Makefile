@@ -15,13 +15,13 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
 
-# XLA never frees its code, so the tests that compile most get processes of their own.
-APART := $(addprefix tests/,online online/test_bounds.py test_context.py export service releases project distribute)
+# XLA never frees its code, and tests of one kind share it. So each part has one process of its own.
+# The longest come first.
+APART := $(addprefix tests/,distribute service fit export project online online/test_decisions.py \
+	online/test_bounds.py estimator tables releases test_context.py)
 test-all: $(VENV)/.dev
-	status=0; for part in tests $(APART); do \
-		$(BIN)/python -m pytest -n 2 --dist worksteal -m "$(MARKS)" $$part \
-			$(APART:%=--ignore=%) || status=1; \
-	done; exit $$status
+	printf '%s\n' tests $(APART) | xargs -P 2 -I PART \
+		$(BIN)/python -m pytest --quiet -m "$(MARKS)" PART $(APART:%=--ignore=%)
 
 test-hub: $(HUB)/.installed
 	$(HUB)/bin/python -m pytest -n 2 --dist worksteal tests/hub

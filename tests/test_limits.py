@@ -66,4 +66,4 @@ def refuse_all_within_memory():
 @pytest.mark.slow
 def test_sizes_past_a_limit_are_refused_under_a_cap_on_memory():
     script = "import tests.test_limits as t; t.refuse_all_within_memory()"
-    assert int(run_python("-c", script, MALLOC_ARENA_MAX="1")) == len(CALLS)
+    assert int(run_python("-c", script, MALLOC_ARENA_MAX="1", LD_PRELOAD="")) == len(CALLS)

@@ -1,7 +1,7 @@
 """Draws from a known population, so that each rule's true figures are known."""
 
 import re
-
+from functools import partial
 import numpy as np
 import pytest
 from scipy import special, stats
@@ -21,6 +21,16 @@ DRAWS = 200
 
 def chance_allows(draws, confidence):
     return stats.binom.ppf(0.99, draws, 1 - confidence)
+
+
+def drawn_until_settled(draw, bound):
+    """Up to `DRAWS` figures. Fewer once their misses are shown to be well within the allowance."""
+    found, allowed = [], chance_allows(DRAWS, 0.95) / DRAWS
+    while len(found) < DRAWS:
+        found.append(draw())
+        if stats.binom.cdf(np.sum(np.less(found, bound)), len(found), allowed) < 0.01:
+            break
+    return np.array(found)
 
 
 @pytest.mark.parametrize("confidence", [0.8, 0.95])
@@ -108,26 +118,29 @@ def test_by_default_a_floor_holds_on_new_rows(objective, bounded, bound, rng):
 def test_other_goals_hold_by_approximation(task, objective, bounded, bound, weighted, rng):
     p, y = stream(task, 50_000)
     weights = rng.lognormal(size=len(y)) if weighted else np.ones(len(y))
-    goal, found = Constrained(objective, at_least={bounded: bound}), []
+    goal = Constrained(objective, at_least={bounded: bound})
     metric = UtilityScore(bounded, task=task)
-    for rows in rng.integers(len(y), size=(DRAWS, 1200 if task == "multilabel" else 2500)):
+
+    def draw():
+        rows = rng.integers(len(y), size=1200 if task == "multilabel" else 2500)
         rule = tune_thresholds(goal, y[rows], p[rows], task=task, sample_weight=weights[rows])
         metric.reset_state()
-        found.append(float(metric(y, rule(p), weights)))
-    assert np.sum(np.array(found) < bound) <= chance_allows(DRAWS, 0.95)
-    assert np.mean(found) < bound + 0.15
+        return float(metric(y, rule(p), weights))
+
+    found = drawn_until_settled(draw, bound)
+    assert np.sum(found < bound) <= chance_allows(DRAWS, 0.95)
+    assert found.mean() < bound + 0.15
 
 
 @pytest.mark.slow
 def test_like_rows_need_groups(rng):
-    cuts = {True: [], False: []}
-    for _ in range(DRAWS):
+    def recall(grouped):
         p, y = (np.repeat(part, 20) for part in beta_rows(rng, 600))
         p = p * rng.uniform(0.999, 1, len(p))
-        for grouped, found in cuts.items():
-            groups = np.arange(len(p)) // 20 if grouped else None
-            found.append(tune_thresholds(FLOOR, y, p, groups=groups).thresholds()[0])
-    recalls, unaware = (true_rates(np.array(found))["recall"] for found in cuts.values())
+        groups = np.arange(len(p)) // 20 if grouped else None
+        return true_rates(tune_thresholds(FLOOR, y, p, groups=groups).thresholds()[0])["recall"]
+
+    recalls, unaware = (drawn_until_settled(partial(recall, one), 0.8) for one in (True, False))
     assert np.sum(recalls < 0.8) <= chance_allows(DRAWS, 0.95) < np.sum(unaware < 0.8)
     assert recalls.mean() < 0.9
 
