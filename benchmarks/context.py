@@ -89,10 +89,16 @@ def flights_by_seats(quick: bool) -> tuple[streams.Stream, Any, Any]:
 def report(records: list[Record], images: Path) -> str:
     runs = values(records, "found", name="Adult")
     lines = ([one, *means_and_spread(np.transpose([run[one] for run in runs]))] for one in runs[0])
-    tables = [table(["Adult", *SHOWN["Adult"], "±"], lines)]
+    tables = [table(["Adult", *SHOWN["Adult"], "Largest ±"], lines)]
     for found in values(records, "found", name="Flights"):
-        rows = ([rule, found[plain][0], *found[ours]] for rule, (plain, ours) in PAIRS.items())
-        tables.append(table(["Flights", "recall_by_seats, no context", *SHOWN["Flights"]], rows))
+        header = ["Flights, with context", "recall_by_seats", "÷ that without context"]
+        header += ["recall ÷ that without", "positive_rate"]
+        pairs = {rule: np.array([found[one] for one in pair]) for rule, pair in PAIRS.items()}
+        rows = (
+            [rule, ours[0], *(f"{one:.2f}" for one in (ours / plain)[:2]), ours[2]]
+            for rule, (plain, ours) in pairs.items()
+        )
+        tables.append(table(header, rows))
     return "\n\n".join(tables)
 
 

@@ -52,7 +52,9 @@ def report(records: list[Record], images: Path) -> str:
         return [normalization, rule, *means_and_spread(own)]
 
     kinds = itertools.product(distinct(records, "normalization"), ("plain", "tuned"))
-    return table(["Test F1: normalization", "Rule", *BATCHES, "±"], itertools.starmap(line, kinds))
+    return table(
+        ["Test F1, by normalization", "Rule", *BATCHES, "Largest ±"], itertools.starmap(line, kinds)
+    )
 
 
 BENCHMARK = Benchmark(jobs, run, report)

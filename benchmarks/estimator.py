@@ -87,7 +87,13 @@ def report(records: list[Record], images: Path) -> str:
         return [task, *scores, f"{ours:.0f}", f"{ours / rival:.1f}"]
 
     tasks = distinct(records, "task")
-    header = ["Test F1 or macro F1", *METHODS, "±", "Our fit, seconds", "÷ the bagged rival's"]
+    header = [
+        "Test F1 or macro F1",
+        *METHODS,
+        "Largest ±",
+        "Our fit, seconds",
+        "÷ the bagged rival's",
+    ]
     mean = np.mean([lead(records, task) for task in tasks])
     summary = f"Our mean lead over each task's best rival is {mean:+.3f}."
     return f"{table(header, map(line, tasks))}\n\n{summary}"

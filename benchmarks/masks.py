@@ -49,7 +49,7 @@ def report(records: list[Record], images: Path) -> str:
         for dataset in distinct(records, "dataset")
         for method in distinct(records, "method")
     ]
-    return table(["Test mean Dice", "Loss", *RULES, "±"], rows)
+    return table(["Test mean Dice", "Loss", *RULES, "Largest ±"], rows)
 
 
 BENCHMARK = Benchmark(jobs, run, report)

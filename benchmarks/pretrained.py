@@ -109,7 +109,7 @@ def report(records: list[Record], images: Path) -> str:
     ax.legend()
     figure.savefig(images / "pretrained.png", dpi=100)
     header = ["Test macro F1", "Training", *(f"{count:,} steps" for count in steps)]
-    scores = table([*header, f"All layers, {STEPS_OF_ALL} steps", "±"], lines)
+    scores = table([*header, f"All layers, {STEPS_OF_ALL} steps", "Largest ±"], lines)
     return f"![Macro F1 against training steps](images/pretrained.png)\n\n{scores}"
 
 

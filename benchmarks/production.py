@@ -60,7 +60,7 @@ def labels(name: str, quick: bool) -> dict[str, float]:
         "`calibrate=False`": lambda: plain.replay(rows.p, rows.y),
         AT_ONCE: lambda: omma.replay(rows.p, rows.y),
         "1,000 rows late": lambda: with_feedback(omma, rows, DELAY),
-        "A tenth of them": lambda: with_feedback(omma, rows, 0, 0.1),
+        "A tenth of the labels": lambda: with_feedback(omma, rows, 0, 0.1),
         "Four replicas": lambda: on_replicas(omma, rows),
         "Warm start, one replica": lambda: omma.replay(rows.p, rows.y),
         "Warm start, four replicas": lambda: on_replicas(omma, rows),
@@ -124,7 +124,7 @@ def report(records: list[Record], images: Path) -> str:
     def change(setting: str) -> list[str]:
         gaps = {name: found[setting] - found[AT_ONCE] for name, found in labelled.items()}
         worst = min(gaps, key=gaps.__getitem__)
-        return [setting, f"{np.mean([*gaps.values()]):+.1f}", f"{gaps[worst]:+.1f} ({worst})"]
+        return [setting, f"{np.mean([*gaps.values()]):+z.1f}", f"{gaps[worst]:+.1f} ({worst})"]
 
     settings = [one for one in labelled["yeast"] if one != AT_ONCE]
     changes = table(["Change in macro F1, in points", "Mean", "Worst"], map(change, settings))

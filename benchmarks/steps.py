@@ -44,8 +44,7 @@ def report(records: list[Record], images: Path) -> str:
     for ax, network in zip(axes, networks, strict=True):
         for method in METHODS:
             found = [values(records, "f1", network=network, method=method, steps=n) for n in steps]
-            means = np.mean(found, axis=1)
-            ax.errorbar(steps, means, np.max(found, axis=1) - means, marker="o", label=method)
+            ax.errorbar(steps, np.mean(found, 1), np.ptp(found, 1) / 2, marker="o", label=method)
         ax.set(title=network, xlabel="Training steps", xscale="log")
         ax.grid(axis="y")
         ax.set_xticks(steps, [f"{count:,}" for count in steps])

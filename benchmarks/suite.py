@@ -112,7 +112,7 @@ def report(records: list[Record], images: Path) -> str:
             table(["Ours", "Mean gap", "Tasks more than 0.01 behind"], summary),
             "![Our gap to tuned cross-entropy on each task](images/suite.png)",
             table(
-                ["With a tuned rule", *SHOWN[:-1], "The best other", SHOWN[-1], "±"],
+                ["With a tuned rule", *SHOWN[:-1], "The best other", SHOWN[-1], "Largest ±"],
                 starmap(line, enumerate(names)),
             ),
             table(["Mean", "Tuned rule", "Plain rule", "Multi-label: tuned", "Plain"], averages),

@@ -75,7 +75,7 @@ def report(records: list[Record], images: Path) -> str:
         scores = means_and_spread(values(records, "f1", name=name, method=m) for m in methods)
         return [name, SETTINGS[name].paper, *scores, f"{grid / ours:.0f}"]
 
-    header = ["Test F1", "Paper: grid / EUM", *methods, "±", "The grid's time ÷ ours"]
+    header = ["Test F1", "Paper: grid / EUM", *methods, "Largest ±", "The grid's time ÷ ours"]
     return table(header, map(line, distinct(records, "name")))
 
 

@@ -73,7 +73,7 @@ def report(records: list[Record], images: Path) -> str:
     ]
     gap = max(values(records, "gap"))
     return (
-        f"{table(['Test `f1_samples`', 'Training', *RULES, '±'], rows)}\n\n"
+        f"{table(['Test `f1_samples`', 'Training', *RULES, 'Largest ±'], rows)}\n\n"
         f"These are scikit-learn's values. `report`'s differ from them by {gap:.0e} at most."
     )
 

@@ -75,7 +75,7 @@ def report(records: list[Record], images: Path) -> str:
         ours, plain = (f"{a:.3f} at {b:.3f}" for a, b in floor.mean(axis=0).reshape(2, 2))
         return [*cells, ours, f"{floor[:, 1].min():.3f}", plain]
 
-    header = ["Scores", "F1", "F1, `calibrate=False`", "±"]
+    header = ["Scores", "F1", "F1, `calibrate=False`", "Largest ±"]
     header += [f"Recall at a precision of {FLOOR}", "Lowest precision", "With `calibrate=False`"]
     return table(header, map(line, [*LINES, NETWORK]))
 

@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+
 import numpy as np
 import pytest
 from scipy import special, stats
