@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,7 +60,7 @@ def distinct(records: list[Record], key: str) -> list[Any]:
 def spread(numbers: Sequence[float]) -> str:
     """The mean and, for several seeds, their standard deviation."""
     if len(numbers) < 2:
-        return f"{numbers[0]:.3f}" if numbers else "–"
+        return f"{numbers[0]:.3f}"
     return f"{np.mean(numbers):.3f} ± {np.std(numbers, ddof=1):.3f}"
 
 
@@ -70,6 +70,14 @@ def means_and_spread(samples: Iterable[Sequence[float]]) -> list[str]:
     deviations = [np.std(one, ddof=1) for one in samples if len(one) > 1]
     means = (f"{np.mean(one):.3f}" if len(one) else "–" for one in samples)
     return [*means, f"{max(deviations):.3f}" if deviations else "–"]
+
+
+def lines_by_rule(records: list[Record], rules: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    """For each dataset and method: the dataset, and the cells that follow its name."""
+    for dataset in distinct(records, "dataset"):
+        for method in distinct(records, "method"):
+            scores = (values(records, rule, dataset=dataset, method=method) for rule in rules)
+            yield dataset, [method, *means_and_spread(scores)]
 
 
 def seeds(count: int, quick: bool) -> range:

@@ -9,7 +9,7 @@ from scipy import special
 
 import keras_eum as eum
 from benchmarks import segmenting
-from benchmarks.harness import Benchmark, Record, distinct, means_and_spread, seeds, table, values
+from benchmarks.harness import Benchmark, Record, lines_by_rule, seeds, table
 from benchmarks.segmenting import DATASETS, DICE, EACH, OURS, POOLED, USUAL, mean_dice
 
 RULES = ("Tuned threshold", "RankSEG", "RankSEG, pruning tuned", "Our rule")
@@ -38,17 +38,7 @@ def run(dataset: str, method: str, seed: int, quick: bool) -> Record:
 
 
 def report(records: list[Record], images: Path) -> str:
-    rows = [
-        [
-            DATASETS[dataset],
-            method,
-            *means_and_spread(
-                values(records, rule, dataset=dataset, method=method) for rule in RULES
-            ),
-        ]
-        for dataset in distinct(records, "dataset")
-        for method in distinct(records, "method")
-    ]
+    rows = [[DATASETS[name], *cells] for name, cells in lines_by_rule(records, RULES)]
     return table(["Test mean Dice", "Loss", *RULES, "Largest ±"], rows)
 
 

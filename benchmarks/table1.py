@@ -71,7 +71,9 @@ def report(records: list[Record], images: Path) -> str:
     methods = distinct(records, "method")
 
     def line(name: str) -> list[str]:
-        grid, *_, ours = (np.mean(values(records, "seconds", name=name, method=m)) for m in methods)
+        grid, ours = (
+            np.mean(values(records, "seconds", name=name, method=m)) for m in (GRID, OURS)
+        )
         scores = means_and_spread(values(records, "f1", name=name, method=m) for m in methods)
         return [name, SETTINGS[name].paper, *scores, f"{grid / ours:.0f}"]
 

@@ -10,7 +10,7 @@ from sklearn.metrics import f1_score
 
 import keras_eum as eum
 from benchmarks import datasets, segmenting, training
-from benchmarks.harness import Benchmark, Record, distinct, means_and_spread, seeds, table, values
+from benchmarks.harness import Benchmark, Record, lines_by_rule, seeds, table, values
 from benchmarks.segmenting import OURS, USUAL, Scored
 
 GOAL, STEPS = "f1_samples", 1000
@@ -60,17 +60,7 @@ def run(dataset: str, method: str, seed: int, quick: bool) -> Record:
 
 
 def report(records: list[Record], images: Path) -> str:
-    rows = [
-        [
-            dataset.capitalize(),
-            method,
-            *means_and_spread(
-                values(records, rule, dataset=dataset, method=method) for rule in RULES
-            ),
-        ]
-        for dataset in distinct(records, "dataset")
-        for method in distinct(records, "method")
-    ]
+    rows = [[name.capitalize(), *cells] for name, cells in lines_by_rule(records, RULES)]
     gap = max(values(records, "gap"))
     return (
         f"{table(['Test `f1_samples`', 'Training', *RULES, 'Largest ±'], rows)}\n\n"

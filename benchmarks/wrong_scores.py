@@ -69,7 +69,7 @@ def report(records: list[Record], images: Path) -> str:
 
     def line(name: str) -> list[str]:
         f1, floor = each("f1", name), each("floor", name)
-        cells = [name, *means_and_spread(f1[:, :2].T)]
+        cells = [name, *means_and_spread(f1.T)]
         if not floor.size:
             return [*cells, "–", "–", "–"]
         ours, plain = (f"{a:.3f} at {b:.3f}" for a, b in floor.mean(axis=0).reshape(2, 2))
