@@ -127,7 +127,9 @@ class Resuming(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self.step = self._before + batch + 1
-        if self.step >= self.steps:
+        ends_anyway = (self.epoch + 1, batch + 1) == (self.params["epochs"], self.params["steps"])
+        # After a stop within an epoch, Keras leaves its iterator open and reading.
+        if self.step >= self.steps and not ends_anyway:
             self.model.stop_training = True
         elif time.monotonic() - self._saved >= _SECONDS_APART and batch + 1 < self.params["steps"]:
             self._save()

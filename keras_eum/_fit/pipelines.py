@@ -6,8 +6,11 @@ it shuffles, can move a row from one side to another.
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -98,7 +101,7 @@ class Pipeline:
         ):
             return self._rows(spooled, prints, None)
         first = spooled.batches(self._labelling)
-        return replace(first, prints=prints, later=lambda: self._ahead(self._stretches()))
+        return replace(first, prints=prints, later=self._ahead)
 
     def _rows(self, spooled: "_Spooled", prints: Prints, again: np.ndarray | None) -> Batches:
         """With the keys of a second pass, in the order that both must have."""
@@ -150,14 +153,40 @@ class Pipeline:
                 f"to a larger disk, or pass {remedy}."
             )
 
-    def _stretches(self) -> Iterator[Batches]:
+    def _ahead(self, stopped: threading.Event) -> Generator[Batches, None, None]:
+        """The next stretch is read while this one trains."""
+        files = deque[_Spooled]()
+
+        def new_file() -> _Spooled:
+            # Graphs keep a file until Python's collector runs, which may be after the disk is full.
+            if len(files) == 2:
+                files.popleft().close()
+            files.append(_Spooled(self._name))
+            return files[-1]
+
+        stretches = self._stretches(new_file, stopped)
+        try:
+            with closing(stretches), ThreadPoolExecutor(1) as reader:
+                coming = reader.submit(next, stretches, None)
+                while (ready := coming.result()) is not None:
+                    coming = reader.submit(next, stretches, None)
+                    yield ready
+        finally:
+            for file in files:
+                file.close()
+
+    def _stretches(
+        self, new_file: Callable[[], "_Spooled"], stopped: threading.Event
+    ) -> Generator[Batches, None, None]:
         """Pass after pass, each in as few parts as the disk allows."""
         while True:
-            spooled, is_empty = _Spooled(self._name), True
+            spooled, is_empty = new_file(), True
             for batch in self._batches():
+                if stopped.is_set():
+                    return
                 if spooled.size > self._room:
                     yield spooled.batches(self._labelling)
-                    spooled = _Spooled(self._name)
+                    spooled = new_file()
                 spooled.add(batch)
                 is_empty = False
             if is_empty:
@@ -166,15 +195,6 @@ class Pipeline:
                     "starts a new generator at each call."
                 )
             yield spooled.batches(self._labelling)
-
-    @staticmethod
-    def _ahead(stretches: Iterator[Batches]) -> Iterator[Batches]:
-        """The next is read while this one trains."""
-        with ThreadPoolExecutor(1) as reader:
-            coming = reader.submit(next, stretches)
-            while True:
-                ready, coming = coming.result(), reader.submit(next, stretches)
-                yield ready
 
     def _batches(self) -> Iterator[Batch]:
         is_dataset = isinstance(self._data, tf.data.Dataset)
@@ -242,6 +262,10 @@ class _Spooled:
     def batches(self, labelling: Labelling) -> Batches:
         weights = self._weights if len(self._weights) else None
         return labelling.batches(self._name, self._x, self._y, weights)
+
+    def close(self) -> None:
+        for spool in (self._x, self._y, self._weights):
+            spool.close()
 
 
 def _array(part: Any) -> np.ndarray:

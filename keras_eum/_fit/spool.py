@@ -23,7 +23,7 @@ class Spool:
         self._name, self._padding = name, padding
         # Unlike the pages of a memory map, what is read from it does not stay with the process.
         self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        self.close = weakref.finalize(self, self._file.close)
         self._ends, self._layout_of = array("q", [0]), array("i")
         self._layouts: dict[np.dtype, int] = {}
         self._first: Any = None

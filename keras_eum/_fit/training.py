@@ -1,7 +1,7 @@
 """Trains the members of an ensemble, one after another, in one compiled step."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -139,18 +139,21 @@ class SharedStep:
             assign(self._optimizer_variables, self._new_optimizer)
         state = changing(self.network) + self._optimizer_variables
         resuming = Resuming(backup, number, state, judge, self._length.steps)
-        batches = split.train.sampled(objective.task, seed, resuming.step)
         self._predictor(next(iter(split.held_out)))  # rows that do not fit should not cost an epoch
         shown = Progress(judge, resuming, recipe.verbose, number, self._networks)
-        self._trainer.fit(
-            batches,
-            steps_per_epoch=self._length.steps_per_epoch,
-            initial_epoch=resuming.epoch,
-            epochs=self._length.epochs,
-            callbacks=[judge, resuming, *recipe.pacing(judge), *recipe.callbacks, shown],
-            shuffle=False,
-            verbose=0,
-        )
+        callbacks = [judge, resuming, *recipe.pacing(judge), *recipe.callbacks, shown]
+        with ExitStack() as reading:
+            # Before Keras drops its iterator, which would wait for a pass that is being read.
+            ending = keras.callbacks.LambdaCallback(on_train_end=lambda _: reading.close())
+            self._trainer.fit(
+                reading.enter_context(split.train.sampled(objective.task, seed, resuming.step)),
+                steps_per_epoch=self._length.steps_per_epoch,
+                initial_epoch=resuming.epoch,
+                epochs=self._length.epochs,
+                callbacks=[ending, *callbacks],
+                shuffle=False,
+                verbose=0,
+            )
         return by_epoch.get(judge.kept_epoch), judge.scores
 
     def _predicted(self, batches: Batches) -> Predicted:

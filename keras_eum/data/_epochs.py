@@ -22,6 +22,13 @@ def shared_seed(seed: int | None, input_context: Any) -> int:
     return secrets.randbits(62)
 
 
+def untuned(dataset: Any) -> Any:
+    """For one with nothing to tune: closing an iterator can wait a minute for the tuner."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
 class Epochs:
     def __init__(self, batch_size: Any, balance: Any, seed: Any, input_context: Any) -> None:
         most = arguments.MOST_BATCH_ROWS
@@ -40,10 +47,8 @@ class Epochs:
             steps, policy = steps * local_replicas, tf.data.experimental.AutoShardPolicy.OFF
         options = tf.data.Options()
         options.experimental_distribute.auto_shard_policy = policy
-        # Nothing here needs tuning, and closing an iterator can wait many seconds for the tuner.
-        options.autotune.enabled = False
         length = tf.data.experimental.assert_cardinality(self._length(steps))
-        return batches.map(fetch).apply(length).prefetch(2).with_options(options)
+        return untuned(batches.map(fetch).apply(length).prefetch(2).with_options(options))
 
     def _batches(self, one_epoch: Callable[[Tensor], Any], steps: int) -> Any:
         return _epoch_keys(self.seed).take(1).flat_map(one_epoch)

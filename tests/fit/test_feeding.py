@@ -1,0 +1,80 @@
+"""Nothing of `fit` outlives it. A thread that still reads as Python exits hangs the process."""
+
+import gc
+import tempfile
+import threading
+from contextlib import nullcontext
+
+import keras
+import pytest
+import tensorflow as tf
+
+import keras_eum as eum
+from keras_eum._fit.labelling import Labelling
+from keras_eum._fit.pipelines import Pipeline, Reading
+from tests.fit.test_pipelines import QUICK, Shuffling, X, Y, linear
+
+
+@pytest.fixture(autouse=True)
+def _without_the_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture
+def files(monkeypatch):
+    made, make = [], tempfile.TemporaryFile
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: made.append(make()) or made[-1])
+    return made
+
+
+def count_open(files):
+    return sum(not one.closed for one in files)
+
+
+def readers():
+    return {one for one in threading.enumerate() if one.name.startswith("ThreadPoolExecutor")}
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_a_changing_pipeline_holds_two_passes_and_is_let_go_at_the_end(is_interrupted, files):
+    before, counts = readers(), []
+
+    def after_a_step(step, logs):
+        counts.append(count_open(files))
+        if is_interrupted and step > 20:
+            raise KeyboardInterrupt
+
+    counting = keras.callbacks.LambdaCallback(on_train_batch_end=after_a_step)
+    options = {"validation_data": (X[400:], Y[400:]), "callbacks": [counting], **QUICK}
+    with pytest.raises(KeyboardInterrupt) if is_interrupted else nullcontext():
+        eum.fit("f1", linear, Shuffling(X[:400], Y[:400], noise=0.01), **options)
+    # A pass has three files, and the first pass stays.
+    assert len(files) >= 3 * 5 and max(counts) <= 3 * 3 and count_open(files) <= 3
+    assert readers() <= before
+
+
+def test_the_pass_that_is_read_ahead_is_given_up():
+    stopped, read = threading.Event(), []
+
+    class Stopping(Shuffling):
+        def __getitem__(self, number):
+            read.append(number)
+            if len(read) == len(self) + 2:
+                stopped.set()
+            return super().__getitem__(number)
+
+    labelling = Labelling("binary", None, lambda _: (None, 1))
+    pipeline = Pipeline("x", Stopping(X, Y), Reading(labelling, None, 0, False))
+    assert [len(one.rows) for one in pipeline._ahead(stopped)] == [600]
+    assert read == [*range(10), 0, 1]
+
+
+def test_no_iterator_is_left_open():
+    def iterators():
+        return {id(one) for one in gc.get_objects() if tf.data.Iterator in type(one).__mro__}
+
+    before = iterators()
+    eum.fit("f1", linear, X, Y, folds=1, **QUICK)
+    assert iterators() <= before
