@@ -50,8 +50,8 @@ def test_a_changing_pipeline_holds_two_passes_and_is_let_go_at_the_end(is_interr
     options = {"validation_data": (X[400:], Y[400:]), "callbacks": [counting], **QUICK}
     with pytest.raises(KeyboardInterrupt) if is_interrupted else nullcontext():
         eum.fit("f1", linear, Shuffling(X[:400], Y[:400], noise=0.01), **options)
-    # A pass has three files, and the first pass stays.
-    assert len(files) >= 3 * 5 and max(counts) <= 3 * 3 and count_open(files) <= 3
+    # A pass has three files. Of the first pass, that of the inputs stays.
+    assert len(files) >= 3 * 5 and max(counts) <= 1 + 2 * 3 and count_open(files) <= 1
     assert readers() <= before
 
 
