@@ -49,11 +49,16 @@ def rows_of(model: str, quick: bool) -> Rows:
     return Rows(x[kept], y[kept], is_test[kept], weights[kept])
 
 
-def task_of(model: str, tokens: int = WHOLE_TOKENS) -> Any:
+def task_of(model: str, tokens: int = WHOLE_TOKENS, **backbone_options: Any) -> Any:
     import keras_hub  # which reading the records does not need
 
     kind = keras_hub.models.TextClassifier if model == TEXT else keras_hub.models.ImageClassifier
-    task = kind.from_preset(PRESETS[model], num_classes=CLASSES[model])
+    options = {"num_classes": CLASSES[model]}
+    if backbone_options:
+        options["backbone"] = keras_hub.models.Backbone.from_preset(
+            PRESETS[model], **backbone_options
+        )
+    task = kind.from_preset(PRESETS[model], **options)
     if model == TEXT:
         task.preprocessor.sequence_length = tokens
     else:

@@ -33,7 +33,7 @@ def run(model: str, seed: int, method: str, quick: bool) -> Record:
         tf.data.Dataset.from_tensor_slices((rows.x[at], rows.y[at])) for at in (train, validation)
     )
     given, held_out = given.shuffle(len(train)).batch(32), held_out.batch(32)
-    task = backbones.task_of(model, tokens=12 if quick else backbones.WHOLE_TOKENS)
+    task = backbones.task_of(model, **({"tokens": 12, "num_layers": 1} if quick else {}))
     started = time.perf_counter()
     if method == OURS:
         options = {"validation_data": held_out, "max_epochs": epochs, "seed": seed, "verbose": 0}

@@ -16,13 +16,15 @@ import tensorflow as tf
 from hypothesis import HealthCheck, settings
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context
+from tensorflow.python.util import tf_stack
 
-from tests.support import missing
+from tests.support import missing, turn_off_the_tuner
 
 # Logical devices can only be made before TensorFlow starts.
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
 )
+turn_off_the_tuner()
 
 settings.register_profile(
     "quick",
@@ -38,6 +40,13 @@ settings.load_profile("quick")
 gc.freeze()
 gc.set_threshold(50_000, 20, 100)
 
+# Slow tests do not record where each operation was made, so their errors in graphs point here.
+STACK_OF_ALL_OPERATIONS = tf_stack.extract_stack()
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or pytest and Python walk all the graphs several times, only to exit
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -52,6 +61,7 @@ def pytest_collection_modifyitems(items):
 def _seeded(monkeypatch, request):
     if request.node.get_closest_marker("slow"):
         context.context().clear_kernel_cache()  # which keeps 35 kB for each variable ever made
+        monkeypatch.setattr(tf_stack, "extract_stack", lambda **_: STACK_OF_ALL_OPERATIONS)
     # Seeding also drops every kernel that TensorFlow has built, which tests would build again.
     monkeypatch.setattr(pywrap_tfe, "TFE_ContextClearCaches", lambda _: None)
     keras.utils.set_random_seed(0)

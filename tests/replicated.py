@@ -1,5 +1,6 @@
 """One training run under a strategy. As a script, it is a worker that saves its results."""
 
+import functools
 import json
 import os
 import sys
@@ -9,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import keras_eum as eum
-from tests.support import TOLERANCE, network, table
+from tests.support import TOLERANCE, network, table, turn_off_the_tuner
 
 PER_EXAMPLE = eum.utilities.Constrained(
     eum.utilities.PerExample(eum.utilities.get("f1_macro", labels=[1, 2]), empty=1),
@@ -30,10 +31,7 @@ CASES = {
 
 
 def in_batches(rows, size):
-    """Closing an iterator can wait many seconds for tf.data's tuning thread."""
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    return tf.data.Dataset.from_tensor_slices(rows).batch(size).with_options(options)
+    return tf.data.Dataset.from_tensor_slices(rows).batch(size)
 
 
 def train(
@@ -89,6 +87,11 @@ def train(
     }
 
 
+@functools.cache
+def on_one_device(case):
+    return train(tf.distribute.get_strategy(), **CASES[case])
+
+
 def assert_same(found, expected):
     assert set(found) == {"weights", "loss", "score", "val_loss", "val_score"}
     for name, values in found.items():
@@ -98,6 +101,7 @@ def assert_same(found, expected):
 
 
 if __name__ == "__main__":
+    turn_off_the_tuner()
     strategy = eum.distribute.multi_worker_strategy()
     results = {name: train(strategy, **case) for name, case in CASES.items()}
     # Without a seed, the workers must still share one global batch.

@@ -15,6 +15,7 @@ import keras_eum as eum
 from keras_eum._base.backend import tf
 from keras_eum._online import loading
 from keras_eum._online.state import CALIBRATION, LATELY
+from keras_eum.data._epochs import untuned
 
 ROOT = Path(__file__).parents[1]
 DEVICES = os.environ.get("KERAS_EUM_DEVICES", "CPU")
@@ -26,6 +27,12 @@ TASK_UTILITIES = [("binary", "f1"), ("multiclass", "f1_macro"), ("multilabel", "
 
 def missing(reason):
     (pytest.fail if os.environ.get("KERAS_EUM_SKIP_NOTHING") else pytest.skip)(reason)
+
+
+def turn_off_the_tuner():
+    """In every iterator: no option reaches those that Keras and the strategies make."""
+    iterate = tf.data.Dataset.__iter__
+    tf.data.Dataset.__iter__ = lambda dataset: iterate(untuned(dataset))
 
 
 def wait_until(condition, seconds=300):

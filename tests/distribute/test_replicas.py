@@ -1,7 +1,6 @@
 """Several devices must give one device's result. KERAS_EUM_DEVICES=GPU runs this on GPUs."""
 
 import contextlib
-import functools
 
 import keras
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import keras_eum as eum
-from tests.replicated import CASES, assert_same, in_batches, train
+from tests.replicated import CASES, assert_same, in_batches, on_one_device, train
 from tests.support import (
     DEVICES,
     TOLERANCE,
@@ -30,11 +29,6 @@ def mirrored(count):
     return tf.distribute.MirroredStrategy(
         [device.name for device in devices], tf.distribute.ReductionToOneDevice()
     )
-
-
-@functools.cache
-def on_one_device(case):
-    return train(tf.distribute.get_strategy(), **CASES[case])
 
 
 @pytest.mark.parametrize("count", [2, 4])

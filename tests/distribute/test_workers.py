@@ -10,9 +10,8 @@ import sys
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
-from tests.replicated import CASES, assert_same, train
+from tests.replicated import CASES, assert_same, on_one_device
 from tests.support import ROOT, environment, run_python
 
 pytestmark = pytest.mark.slow
@@ -23,10 +22,9 @@ LAUNCH = ROOT / "examples" / "distributed" / "launch.py"
 def test_two_workers_equal_one_device(tmp_path):
     run_python(LAUNCH, "--restarts=0", f"--script={ROOT / 'tests' / 'replicated.py'}", tmp_path)
     workers = [json.loads((tmp_path / f"{index}.json").read_text()) for index in (0, 1)]
-    for name, case in CASES.items():
-        expected = train(tf.distribute.get_strategy(), **case)
+    for name in CASES:
         for results in workers:
-            assert_same(results[name], expected)
+            assert_same(results[name], on_one_device(name))
     rows = np.array([results["rows"] for results in workers])
     assert sorted(rows.ravel()) == list(range(64))
     assert set((rows % 2).sum(-1).ravel()) <= {3, 4, 5}
