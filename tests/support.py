@@ -30,7 +30,7 @@ def missing(reason):
 
 
 def turn_off_the_tuner():
-    """In every iterator: no option reaches those that Keras and the strategies make."""
+    """In every iterator: no option reaches a replica's own, or that of Keras's `fit` on arrays."""
     iterate = tf.data.Dataset.__iter__
     tf.data.Dataset.__iter__ = lambda dataset: iterate(untuned(dataset))
 

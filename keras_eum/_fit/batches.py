@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from keras_eum._base.backend import Tensor, on_host, tf
-from keras_eum._fit.feeding import Stoppable, ended_on_exit
+from keras_eum._fit.feeding import Feed, Feeder
 from keras_eum._fit.positions import Positions, times
 from keras_eum._fit.predicting import for_keras
 from keras_eum._fit.spool import Spool
@@ -21,7 +21,7 @@ from keras_eum._rows.pairing import check_paired, column_names, in_column_order
 from keras_eum._rows.tasks import Task
 from keras_eum._statistics.report import has_weights
 from keras_eum.data._batches import counted_rows, read_head, sampled_by
-from keras_eum.data._epochs import EndlessEpochs, Epochs, untuned
+from keras_eum.data._epochs import EndlessEpochs, Epochs
 from keras_eum.data._lookup import Lookup, lookup, uncopied
 
 USUAL_BATCH = 256
@@ -53,7 +53,7 @@ class Batches:
     augment: Change | None = None
     prepare: Change | None = None
     # Training rows without end, of which these are only the first.
-    later: Stoppable | None = None
+    later: Feed | None = None
 
     @classmethod
     def of(cls, name: str, x: Any, y: Any, sample_weight: Any, size: int = USUAL_BATCH) -> Self:
@@ -122,8 +122,7 @@ class Batches:
     def strata_task(self, task: Task) -> Task:
         return "multilabel" if self.positions else task
 
-    @contextmanager
-    def sampled(self, task: Task, seed: int, start: int = 0) -> Iterator[Any]:
+    def sampled(self, task: Task, seed: int, start: int, feeder: Feeder) -> Any:
         """Stratified batches without end, from that one on."""
 
         def finished(x: Any, y: Tensor, weights: Tensor) -> Batch:
@@ -132,8 +131,12 @@ class Batches:
                 raise ValueError(f"`augment` must return (x, y). Received: {pair!r:.200}.")
             return self._finished(*pair, weights)
 
-        with self._endless(task, seed, start) as batches:
-            yield uncopied(batches.map(finished).prefetch(2))
+        if self.later is None:
+            batches = self._drawn(task, EndlessEpochs(self.size, seed, start), FEWEST_BATCHES)
+        else:
+            batches = self._streamed(self.later, task, seed + start, feeder)
+        batches = uncopied(batches.map(finished))
+        return (feeder.through(batches) if self.augment else batches).prefetch(2)
 
     def one_pass(self, task: Task, seed: int) -> Any:
         return self._drawn(task, Epochs(self.size, None, seed, None))
@@ -143,21 +146,13 @@ class Batches:
         drawn = sampled_by(epochs, rows, self.y[rows], self.strata_task(task), self.weights[rows])
         return drawn.map(self._found)
 
-    def _endless(self, task: Task, seed: int, start: int) -> AbstractContextManager[Any]:
-        if self.later:
-            return self._streamed(self.later, task, seed + start)
-        return nullcontext(self._drawn(task, EndlessEpochs(self.size, seed, start), FEWEST_BATCHES))
-
-    @contextmanager
-    def _streamed(self, later: Stoppable, task: Task, seed: int) -> Iterator[Any]:
-        def batches(stopped: threading.Event) -> Generator[Batch, None, None]:
-            with closing(later(stopped)) as parts:
+    def _streamed(self, later: Feed, task: Task, seed: int, feeder: Feeder) -> Any:
+        def batches(given_up: threading.Event) -> Generator[Batch, None, None]:
+            with closing(later(given_up)) as parts:
                 for number, part in enumerate(parts):
                     yield from part.only(part.rows, self.size).one_pass(task, seed + number)
 
-        specs = self.one_pass(task, seed).element_spec
-        with ended_on_exit(batches) as generator:
-            yield untuned(tf.data.Dataset.from_generator(generator, output_signature=specs))
+        return feeder.dataset(batches, self.one_pass(task, seed).element_spec)
 
     def _own(self, rows: np.ndarray) -> tuple[Any, np.ndarray]:
         return self.y[rows], self.weights[rows]

@@ -1,41 +1,58 @@
-"""Ends the generators that `tf.data` runs in threads of its own.
+"""Runs the user's part of a training pipeline where it can be ended with the training.
 
-Left alone, they would read on after training, and one that runs as Python exits hangs the process.
+Left alone, `tf.data` reads on in its threads. One that is at work crashes the process when the
+replicas' iterator is dropped, and hangs it when Python exits.
 """
 
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
 from typing import Any
 
-# It should return soon after the event is set.
-Stoppable = Callable[[threading.Event], Generator[Any, None, None]]
+from keras_eum._base.backend import tf
+from keras_eum.data._epochs import untuned
+
+# Nothing tells when the end of the rows has passed through all of `tf.data`'s buffers.
+_SECONDS_TO_SETTLE = 0.1
+
+# A generator function. Once the event is set, it need not finish what it is reading.
+Feed = Callable[[threading.Event], Generator[Any, None, None]]
 
 
-@contextmanager
-def ended_on_exit(generate: Stoppable) -> Iterator[Callable[[], Iterator[Any]]]:
-    """Gives the function for `from_generator`, which calls it for each iterator."""
-    stopped = threading.Event()
-    begun: list[tuple[Generator[Any, None, None], threading.Lock]] = []
+class Feeder:
+    def __init__(self) -> None:
+        self._has_ended, self._given_up = False, threading.Event()
+        self._begun: list[tuple[Generator[Any, None, None], threading.Lock]] = []
 
-    def guarded() -> Iterator[Any]:
-        begun.append((own := generate(stopped), running := threading.Lock()))
-        try:
-            while True:
-                with running:
-                    if stopped.is_set() or (batch := next(own, None)) is None:
-                        return
-                yield batch
-        finally:
-            # Otherwise the exit closes it, and may hold the lock while it waits for this thread.
-            if not stopped.is_set():
-                with running:
-                    own.close()
+    def dataset(self, feed: Feed, specs: Any) -> Any:
+        def batches() -> Iterator[Any]:
+            self._begun.append((own := feed(self._given_up), running := threading.Lock()))
+            try:
+                while True:
+                    with running:
+                        if self._has_ended or (batch := next(own, None)) is None:
+                            return
+                    yield batch
+            finally:
+                # Otherwise `end` closes it, and may hold the lock while it waits for this thread.
+                if not self._has_ended:
+                    with running:
+                        own.close()
 
-    try:
-        yield guarded
-    finally:
-        stopped.set()
-        for own, running in begun:
+        return untuned(tf.data.Dataset.from_generator(batches, output_signature=specs))
+
+    def through(self, dataset: Any) -> Any:
+        fed = self.dataset(lambda _: (batch for batch in dataset), dataset.element_spec)
+        return fed.with_options(dataset.options())
+
+    def end(self, *, gives_up: bool) -> None:
+        """Waits for what is being read, unless it `gives_up`."""
+        self._has_ended = True
+        if gives_up:
+            self._given_up.set()
+        for own, running in self._begun:
             with running:
                 own.close()
+        if self._begun:
+            self._begun.clear()
+            time.sleep(_SECONDS_TO_SETTLE)

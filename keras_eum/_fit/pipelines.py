@@ -153,7 +153,7 @@ class Pipeline:
                 f"to a larger disk, or pass {remedy}."
             )
 
-    def _ahead(self, stopped: threading.Event) -> Generator[Batches, None, None]:
+    def _ahead(self, given_up: threading.Event) -> Generator[Batches, None, None]:
         """The next stretch is read while this one trains."""
         files = deque[_Spooled]()
 
@@ -164,7 +164,7 @@ class Pipeline:
             files.append(_Spooled(self._name))
             return files[-1]
 
-        stretches = self._stretches(new_file, stopped)
+        stretches = self._stretches(new_file, given_up)
         try:
             with closing(stretches), ThreadPoolExecutor(1) as reader:
                 coming = reader.submit(next, stretches, None)
@@ -176,13 +176,13 @@ class Pipeline:
                 file.close()
 
     def _stretches(
-        self, new_file: Callable[[], "_Spooled"], stopped: threading.Event
+        self, new_file: Callable[[], "_Spooled"], given_up: threading.Event
     ) -> Generator[Batches, None, None]:
         """Pass after pass, each in as few parts as the disk allows."""
         while True:
             spooled, is_empty = new_file(), True
             for batch in self._batches():
-                if stopped.is_set():
+                if given_up.is_set():
                     return
                 if spooled.size > self._room:
                     yield spooled.batches(self._labelling)

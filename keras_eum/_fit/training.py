@@ -1,7 +1,7 @@
 """Trains the members of an ensemble, one after another, in one compiled step."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from keras_eum._base.backend import on_tensorflow, tf, to_numpy
 from keras_eum._base.keras_private import settings_of
 from keras_eum._fit.backups import Backup, Resuming
 from keras_eum._fit.batches import Batches
+from keras_eum._fit.feeding import Feeder
 from keras_eum._fit.judge import Judge
 from keras_eum._fit.members import Member
 from keras_eum._fit.plans import Plan, Split
@@ -139,21 +140,26 @@ class SharedStep:
             assign(self._optimizer_variables, self._new_optimizer)
         state = changing(self.network) + self._optimizer_variables
         resuming = Resuming(backup, number, state, judge, self._length.steps)
+        feeder = Feeder()
+        batches = split.train.sampled(objective.task, seed, resuming.step, feeder)
         self._predictor(next(iter(split.held_out)))  # rows that do not fit should not cost an epoch
         shown = Progress(judge, resuming, recipe.verbose, number, self._networks)
-        callbacks = [judge, resuming, *recipe.pacing(judge), *recipe.callbacks, shown]
-        with ExitStack() as reading:
-            # Before Keras drops its iterator, which would wait for a pass that is being read.
-            ending = keras.callbacks.LambdaCallback(on_train_end=lambda _: reading.close())
+        # A pass given up at some batch would leave the next network other rows in each run.
+        is_last = number + 1 == self._networks
+        ending = keras.callbacks.LambdaCallback(on_train_end=lambda _: feeder.end(gives_up=is_last))
+        callbacks = [ending, judge, resuming, *recipe.pacing(judge), *recipe.callbacks, shown]
+        try:
             self._trainer.fit(
-                reading.enter_context(split.train.sampled(objective.task, seed, resuming.step)),
+                batches,
                 steps_per_epoch=self._length.steps_per_epoch,
                 initial_epoch=resuming.epoch,
                 epochs=self._length.epochs,
-                callbacks=[ending, *callbacks],
+                callbacks=callbacks,
                 shuffle=False,
                 verbose=0,
             )
+        finally:
+            feeder.end(gives_up=True)
         return by_epoch.get(judge.kept_epoch), judge.scores
 
     def _predicted(self, batches: Batches) -> Predicted:

@@ -10,6 +10,7 @@ import tensorflow as tf
 import keras_eum as eum
 from keras_eum._fit import backups
 from keras_eum._fit.batches import Batches
+from keras_eum._fit.feeding import Feeder
 from tests.fit.test_recipes import around, backbone
 from tests.support import environment, table
 
@@ -70,8 +71,8 @@ def test_rows_that_a_pass_drops_late_are_seen_before_training(tmp_path):
 @pytest.mark.parametrize("start", [0, 30, 38, 100])
 def test_batches_go_on_from_a_step_however_often_they_are_looked_at(start):
     def first(count, start):
-        with Batches.of("x", X, Y, None, 32).sampled("binary", 3, start) as batches:
-            return [[x.numpy() for x, *_ in batches.take(count)] for _ in range(2)]
+        batches = Batches.of("x", X, Y, None, 32).sampled("binary", 3, start, Feeder())
+        return [[x.numpy() for x, *_ in batches.take(count)] for _ in range(2)]
 
     whole = first(start + 50, 0)[0]
     assert len({x.tobytes() for x in whole}) == len(whole)

@@ -1,18 +1,22 @@
-"""Nothing of `fit` outlives it. A thread that still reads as Python exits hangs the process."""
+"""Nothing reads on after `fit`. A thread that does so as Python exits hangs the process."""
 
 import gc
 import tempfile
 import threading
+import time
 from contextlib import nullcontext
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 
 import keras_eum as eum
+from keras_eum._fit.feeding import Feeder
 from keras_eum._fit.labelling import Labelling
 from keras_eum._fit.pipelines import Pipeline, Reading
 from tests.fit.test_pipelines import QUICK, Shuffling, X, Y, linear
+from tests.support import run_python
 
 
 @pytest.fixture(autouse=True)
@@ -56,18 +60,18 @@ def test_a_changing_pipeline_holds_two_passes_and_is_let_go_at_the_end(is_interr
 
 
 def test_the_pass_that_is_read_ahead_is_given_up():
-    stopped, read = threading.Event(), []
+    given_up, read = threading.Event(), []
 
     class Stopping(Shuffling):
         def __getitem__(self, number):
             read.append(number)
             if len(read) == len(self) + 2:
-                stopped.set()
+                given_up.set()
             return super().__getitem__(number)
 
     labelling = Labelling("binary", None, lambda _: (None, 1))
     pipeline = Pipeline("x", Stopping(X, Y), Reading(labelling, None, 0, False))
-    assert [len(one.rows) for one in pipeline._ahead(stopped)] == [600]
+    assert [len(one.rows) for one in pipeline._ahead(given_up)] == [600]
     assert read == [*range(10), 0, 1]
 
 
@@ -78,3 +82,57 @@ def test_no_iterator_is_left_open():
     before = iterators()
     eum.fit("f1", linear, X, Y, folds=1, **QUICK)
     assert iterators() <= before
+
+
+def test_nothing_of_ours_waits_for_the_tuner():
+    sampled = eum.data.stratified_batches(X, Y, batch_size=64)
+    fed = Feeder().through(tf.data.Dataset.range(3))
+    assert sampled.options().autotune.enabled is fed.options().autotune.enabled is False
+
+
+@pytest.mark.slow
+def test_a_seed_repeats_several_networks_on_a_changing_pipeline():
+    class Slow(Shuffling):
+        def __getitem__(self, number):
+            time.sleep(self.seconds)
+            return super().__getitem__(number)
+
+    def probabilities(seconds):
+        changing = Slow(X[:400], Y[:400], noise=0.1)
+        changing.seconds, changing.rng = seconds, np.random.default_rng(0)
+        changing.on_epoch_end()
+        options = {"validation_data": (X[400:], Y[400:]), "folds": 2, **QUICK}
+        return eum.fit("f1", linear, changing, **options).probabilities
+
+    np.testing.assert_array_equal(probabilities(0), probabilities(0.03))
+
+
+def calls_after_an_interruption():
+    """Of a slow `augment`, on rows that change too."""
+    calls = []
+
+    def slowly(x):
+        time.sleep(0.1)
+        calls.append(len(x))
+        return x
+
+    def augment(x, y):
+        return tf.ensure_shape(tf.numpy_function(slowly, [x], x.dtype), x.shape), y
+
+    def interrupt(step, logs):
+        raise KeyboardInterrupt
+
+    callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=interrupt)]
+    options = {"validation_data": (X[400:], Y[400:]), "callbacks": callbacks, **QUICK}
+    with pytest.raises(KeyboardInterrupt):
+        eum.fit("f1", linear, Shuffling(X[:400], Y[:400], noise=0.01), augment=augment, **options)
+    assert calls
+    calls.clear()
+    time.sleep(0.3)
+    return len(calls)
+
+
+@pytest.mark.slow
+def test_python_exits_after_an_interrupted_augmentation_even_on_one_thread():
+    script = "from tests.fit.test_feeding import *; print(calls_after_an_interruption())"
+    assert int(run_python("-c", script, TF_NUM_INTEROP_THREADS="1")) == 0
