@@ -7,7 +7,7 @@ replicas' iterator is dropped, and hangs it when Python exits.
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from typing import Any, Self
 
 from keras_eum._base.backend import tf
 from keras_eum.data._epochs import untuned
@@ -23,6 +23,16 @@ class Feeder:
     def __init__(self) -> None:
         self._has_ended, self._given_up = False, threading.Event()
         self._begun: list[tuple[Generator[Any, None, None], threading.Lock]] = []
+        self._errors: list[Exception] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self.end(gives_up=True)
+        # `tf.data` buries a generator's error in one of its own.
+        if self._errors and isinstance(error, tf.errors.OpError):
+            raise self._errors[0] from self._errors[0].__cause__
 
     def dataset(self, feed: Feed, specs: Any) -> Any:
         def batches() -> Iterator[Any]:
@@ -33,6 +43,9 @@ class Feeder:
                         if self._has_ended or (batch := next(own, None)) is None:
                             return
                     yield batch
+            except Exception as error:
+                self._errors.append(error)
+                raise
             finally:
                 # Otherwise `end` closes it, and may hold the lock while it waits for this thread.
                 if not self._has_ended:

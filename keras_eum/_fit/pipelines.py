@@ -9,8 +9,7 @@ import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -165,15 +164,23 @@ class Pipeline:
             return files[-1]
 
         stretches = self._stretches(new_file, given_up)
+        reader = ThreadPoolExecutor(1)
+        coming = reader.submit(next, stretches, None)
         try:
-            with closing(stretches), ThreadPoolExecutor(1) as reader:
+            while (ready := coming.result()) is not None:
                 coming = reader.submit(next, stretches, None)
-                while (ready := coming.result()) is not None:
-                    coming = reader.submit(next, stretches, None)
-                    yield ready
+                yield ready
         finally:
-            for file in files:
-                file.close()
+            try:
+                wait([coming])
+            except KeyboardInterrupt:
+                given_up.set()
+                raise
+            finally:
+                reader.shutdown()
+                stretches.close()
+                for file in files:
+                    file.close()
 
     def _stretches(
         self, new_file: Callable[[], "_Spooled"], given_up: threading.Event

@@ -148,7 +148,7 @@ class SharedStep:
         is_last = number + 1 == self._networks
         ending = keras.callbacks.LambdaCallback(on_train_end=lambda _: feeder.end(gives_up=is_last))
         callbacks = [ending, judge, resuming, *recipe.pacing(judge), *recipe.callbacks, shown]
-        try:
+        with feeder:
             self._trainer.fit(
                 batches,
                 steps_per_epoch=self._length.steps_per_epoch,
@@ -158,8 +158,6 @@ class SharedStep:
                 shuffle=False,
                 verbose=0,
             )
-        finally:
-            feeder.end(gives_up=True)
         return by_epoch.get(judge.kept_epoch), judge.scores
 
     def _predicted(self, batches: Batches) -> Predicted:

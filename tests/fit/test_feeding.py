@@ -12,11 +12,14 @@ import pytest
 import tensorflow as tf
 
 import keras_eum as eum
+from keras_eum._fit import pipelines
 from keras_eum._fit.feeding import Feeder
 from keras_eum._fit.labelling import Labelling
 from keras_eum._fit.pipelines import Pipeline, Reading
 from tests.fit.test_pipelines import QUICK, Shuffling, X, Y, linear
 from tests.support import run_python
+
+READING = Reading(Labelling("binary", None, lambda _: (None, 1)), None, 0, False)
 
 
 @pytest.fixture(autouse=True)
@@ -69,10 +72,33 @@ def test_the_pass_that_is_read_ahead_is_given_up():
                 given_up.set()
             return super().__getitem__(number)
 
-    labelling = Labelling("binary", None, lambda _: (None, 1))
-    pipeline = Pipeline("x", Stopping(X, Y), Reading(labelling, None, 0, False))
+    pipeline = Pipeline("x", Stopping(X, Y), READING)
     assert [len(one.rows) for one in pipeline._ahead(given_up)] == [600]
     assert read == [*range(10), 0, 1]
+
+
+def test_an_interruption_ends_the_wait_for_that_pass(monkeypatch):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    given_up, before = threading.Event(), readers()
+    monkeypatch.setattr(pipelines, "wait", interrupted)
+    stretches = Pipeline("x", Shuffling(X, Y), READING)._ahead(given_up)
+    next(stretches)
+    with pytest.raises(KeyboardInterrupt):
+        stretches.close()
+    assert given_up.is_set() and readers() <= before
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_a_failed_check_in_augment_keeps_its_own_words(changes):
+    def augment(x, y):
+        tf.debugging.Assert(tf.reduce_max(x) < 0, ["too bright"])
+        return x, y
+
+    rows = (Shuffling(X[:400], Y[:400], noise=0.01),) if changes else (X[:400], Y[:400])
+    with pytest.raises(ValueError, match=r"^too bright.{0,60}$"):
+        eum.fit("f1", linear, *rows, augment=augment, validation_data=(X[400:], Y[400:]), **QUICK)
 
 
 def test_no_iterator_is_left_open():
